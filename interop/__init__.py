@@ -11,9 +11,9 @@ except ModuleNotFoundError as error:
     ) from None
 
 from interop import reference
-from interop.autograd import torch_function
-from interop.exchange import to_jax, to_torch
-from interop.functional import (
+from interop.bridge.autograd import torch_function
+from interop.bridge.exchange import to_jax, to_torch
+from interop.nn.functional import (
     add_rms_norm,
     apply_rotary_pos_emb,
     gated_mlp,
@@ -26,16 +26,16 @@ from interop.functional import (
     tiled_gated_mlp,
     tiled_linear,
 )
-from interop.layers import GeGLUMLP, RMSNorm, SwiGLUMLP, TiledGeGLUMLP, TiledLinear, TiledSwiGLUMLP
-from interop.losses import (
+from interop.nn.layers import GeGLUMLP, RMSNorm, SwiGLUMLP, TiledGeGLUMLP, TiledLinear, TiledSwiGLUMLP
+from interop.nn.losses import (
     CrossEntropyLoss,
     FusedLinearCrossEntropyLoss,
     causal_lm_loss,
     cross_entropy,
     fused_linear_cross_entropy,
 )
-from interop.parity import Difference, ParityError, check_parity
-from interop.patching import PatchReport, patch_model
+from interop.parity.check import Difference, ParityError, check_parity
+from interop.patching.model import PatchReport, patch_model
 
 __all__ = [
     "CrossEntropyLoss",

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import jax
 import torch
 
-from interop import exchange
-from interop.table import rows, run
+from interop.bridge import exchange
+from interop.parity.table import rows, run
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

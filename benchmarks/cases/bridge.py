@@ -61,7 +61,7 @@ def _case(
 
 def _eager(op: str, **options: Any) -> Callable[[], Callable[..., Any]]:
     def build() -> Callable[..., Any]:
-        from interop.table import transformers_peers
+        from interop.parity.table import transformers_peers
 
         return functools.partial(getattr(transformers_peers, op), **options)
 

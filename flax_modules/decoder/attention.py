@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax.extend import backend
 
 import pallas_kernels
-from flax_modules import collectives, launch
 from flax_modules.decoder import batches
 from flax_modules.decoder.config import DecoderConfig
-from flax_modules.linear import Linear
-from flax_modules.norm import RMSNorm
-from flax_modules.parameters import Layer
-from flax_modules.placement import axis_size
+from flax_modules.layers.linear import Linear
+from flax_modules.layers.norm import RMSNorm
+from flax_modules.layers.parameters import Layer
+from flax_modules.parallel import collectives, launch
+from flax_modules.parallel.placement import axis_size
 
 type Tables = tuple[jax.Array, jax.Array]
 

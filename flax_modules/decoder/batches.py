@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from flax_modules.placement import axis_size
+from flax_modules.parallel.placement import axis_size
 
 
 def splitting_axes(batch: int, model_axis: str | None) -> tuple[str, ...]:

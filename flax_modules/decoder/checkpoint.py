@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from flax_modules import parameters
+from flax_modules.checkpoints.files import optional_import, read_json, write_json
 from flax_modules.decoder import config_json
 from flax_modules.decoder.config import DecoderConfig
-from flax_modules.files import optional_import, read_json, write_json
-from flax_modules.parameters import Weights
+from flax_modules.layers import parameters
+from flax_modules.layers.parameters import Weights
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _PART = re.compile(r"model-\d+-of-\d+\.safetensors")

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import pallas_kernels
-from flax_modules import arguments
-from flax_modules.mlp import GATED_ACTIVATIONS, GatedActivation
+from flax_modules.layers import arguments
+from flax_modules.layers.mlp import GATED_ACTIVATIONS, GatedActivation
 
 ModelType = Literal["llama", "mistral", "qwen2", "qwen3", "gemma2"]
 MODEL_TYPES: tuple[ModelType, ...] = get_args(ModelType)

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from flax_modules import arguments
 from flax_modules.decoder.config import FAMILIES_WITH, FULL, MODEL_TYPES, SLIDING, DecoderConfig, require_full_rotation
+from flax_modules.layers import arguments
 
 _ARCHITECTURES = {name: f"{name.capitalize()}ForCausalLM" for name in MODEL_TYPES}
 _ACTIVATIONS = {

@@ -10,15 +10,16 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from flax_modules import arguments, lora
 from flax_modules.decoder import batches, checkpoint
 from flax_modules.decoder.attention import Attention, Tables
 from flax_modules.decoder.config import DecoderConfig
-from flax_modules.mlp import GatedMLP
-from flax_modules.norm import RMSNorm
-from flax_modules.parameters import Layer, Weights
-from flax_modules.placement import DEFAULT_AXIS
-from flax_modules.vocabulary import Embedding, LMHead
+from flax_modules.layers import arguments
+from flax_modules.layers.mlp import GatedMLP
+from flax_modules.layers.norm import RMSNorm
+from flax_modules.layers.parameters import Layer, Weights
+from flax_modules.layers.vocabulary import Embedding, LMHead
+from flax_modules.lora import manage as lora
+from flax_modules.parallel.placement import DEFAULT_AXIS
 from pallas_kernels import Implementation
 
 _DEFAULT_FSDP_AXIS = "fsdp"

@@ -15,8 +15,8 @@ import transformers
 from flax import nnx
 
 from flax_modules import Decoder, DecoderConfig, Nvfp4Linear
+from flax_modules.checkpoints.files import write_json
 from flax_modules.decoder import checkpoint, config_json
-from flax_modules.files import write_json
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
 from tests.project.checkout import ROOT

@@ -9,7 +9,8 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from interop import exchange, torch_function
+from interop import torch_function
+from interop.bridge import exchange
 
 
 def jax_layer(x, weight):

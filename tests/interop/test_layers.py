@@ -7,7 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import interop
-from interop import parity, reference
+from interop import reference
+from interop.parity import check as parity
 
 MLPS = [
     (interop.SwiGLUMLP, "silu", "silu", {}),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from interop import lifetime
+from interop.bridge import lifetime
 
 pytestmark = pytest.mark.cpu
 

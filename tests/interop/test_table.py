@@ -7,7 +7,7 @@ import torch
 import pallas_kernels
 from interop import __main__ as command
 from interop import reference
-from interop.table import lora, nvfp4, rows, run
+from interop.parity.table import lora, nvfp4, rows, run
 
 load_columns = functools.cache(run.load_columns)
 WITHOUT_PEER = {"swiglu_linear": {"transformers", "Liger"}, "rope_tables": {"Liger"}}

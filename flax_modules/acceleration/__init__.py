@@ -1,0 +1,1 @@
+"""Moves other people's Flax models onto the fused ops."""

@@ -1,0 +1,1 @@
+"""Hugging Face's folders, read and written without torch."""

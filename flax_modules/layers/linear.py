@@ -1,0 +1,171 @@
+"""Linear layers: whole, or split by columns or by rows."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+import pallas_kernels
+from flax_modules.layers import arguments, products
+from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
+from flax_modules.layers.parameters import Initializer, Storage, Weights
+from flax_modules.lora.adapter import Adaptable, Lora, as_options
+from flax_modules.parallel import collectives
+from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, make_placement, require_divisible
+from flax_modules.parallel.region import Region
+from pallas_kernels import Implementation
+
+DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
+DEFAULT_BIAS_INIT = nnx.initializers.zeros_init()
+
+
+class Projection(NamedTuple):
+    """A linear layer's weights: `Operand`s outside a region, and one device's arrays inside it."""
+
+    kernel: Any
+    bias: Any
+    lora: Lora | None = None
+
+    @property
+    def per_request(self) -> bool:
+        return self.lora is not None and self.lora.ids is not None
+
+
+def project(x: jax.Array, weights: Projection) -> jax.Array:
+    if isinstance(weights.kernel, Nvfp4Kernel):
+        y = weights.kernel.multiply(x)
+        if weights.lora is not None:
+            y += pallas_kernels.lora_linear(x, None, **as_options(weights.lora))
+    elif weights.lora is not None:
+        return pallas_kernels.lora_linear(x, weights.kernel, bias=weights.bias, **as_options(weights.lora))
+    else:
+        y = products.multiply(x, weights.kernel)
+    return y if weights.bias is None else products.add_bias(y, weights.bias)
+
+
+class Linear(Adaptable):
+    """`x @ kernel + bias`, with `kernel` of shape `[in_features, out_features]`.
+
+    Args:
+      parallel: "column" splits the output features over `axis`, and "row" the input features.
+      gather_output: A column layer returns all features on every device.
+      reduce_output: If False, a row layer returns the devices' partial sums, which hold the bias once. They are stacked
+        along a new first axis; inside the caller's `shard_map`, each device gets its own.
+      scatter_axis: For sequence parallelism, the array axis along which `axis` splits the activations between layers.
+        A row layer reduce-scatters its output along it, and a column layer gathers its input.
+      fsdp_axis: A mesh axis that splits the kernel's other dimension at rest.
+      data_axis: The Auto mesh axes that split the tokens. By default, all but `axis`.
+      lora_rank: Adds a trainable adapter, `lora_alpha / lora_rank * (x @ lora_a) @ lora_b`, kept in float32.
+      lora_alpha: By default, `lora_rank`.
+      dtype: The dtype to compute in. By default, the promotion of the input's and the parameters'.
+      implementation: Accepted like every layer's. A bare product is XLA's either way.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        parallel: Literal["column", "row"] | None = None,
+        axis: str | None = DEFAULT_AXIS,
+        gather_output: bool = False,
+        reduce_output: bool = True,
+        scatter_axis: int | None = None,
+        fsdp_axis: str | None = None,
+        data_axis: AxisNames | None = None,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        bias_init: Initializer = DEFAULT_BIAS_INIT,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        arguments.require_choice("parallel", parallel, ("column", "row", None))
+        self.in_features = arguments.positive("in_features", in_features)
+        self.out_features = arguments.positive("out_features", out_features)
+        self.use_bias = use_bias
+        self.parallel = parallel
+        self.gather_output = gather_output
+        self.reduce_output = self._check_reduce_output(reduce_output)
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.implementation = arguments.known_implementation(implementation)
+        self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
+
+        axis = self._placement.axis
+        in_axis, out_axis = (axis, fsdp_axis) if parallel == "row" else (fsdp_axis, axis)
+        require_divisible("in_features", in_features, in_axis)
+        require_divisible("out_features", out_features, out_axis)
+        self._kernel_storage = Storage((self.in_features, self.out_features), (in_axis, out_axis), transposed=True)
+        self._bias_storage = Storage((self.out_features,), (axis if parallel == "column" else None,))
+        key = rngs.params()
+        self.kernel = self._kernel_storage.create(kernel_init, key, param_dtype)
+        self._init_adapter(lora_rank, lora_alpha, key)
+        self.bias: nnx.Param | None = (
+            self._bias_storage.create(bias_init, rngs.params(), param_dtype) if use_bias else nnx.data(None)
+        )
+
+    def __call__(
+        self, x: ArrayLike, *, adapter_ids: ArrayLike | None = None, reduce_output: bool | None = None
+    ) -> jax.Array:
+        """`adapter_ids` chooses from the adapters of `stack_lora`, for each token or sequence; -1 is none."""
+        reduce = self.reduce_output if reduce_output is None else self._check_reduce_output(reduce_output)
+        x = arguments.activations(x, self.dtype, self.kernel[...])
+        region = Region(self._placement, x, self.kernel[...])
+        inputs = region.features(x, self.in_features, split=self.parallel == "row")
+        weights = self._projection(region, x.dtype, adapter_ids)
+        if self.parallel == "row" or not reduce:
+            unbiased = weights._replace(bias=None)
+            return region.run_and_sum(_linear, inputs, unbiased, bias=weights.bias, reduce=reduce, **self._tiling())
+        out_specs = region.output(split=not self.gather_output)
+        return region.run(_linear, inputs, weights, out_specs=out_specs, gather=self.gather_output, **self._tiling())
+
+    def _projection(self, region: Region, dtype: DTypeLike, adapter_ids: ArrayLike | None) -> Projection:
+        bias = None if self.bias is None else self._bias_storage.operand(region, self.bias, dtype)
+        kernel = self._kernel_storage.operand(region, self.kernel, dtype)
+        return Projection(kernel, bias, self._adapter_operands(region, adapter_ids))
+
+    def _tiling(self) -> dict[str, Any]:
+        return {}
+
+    def _weights(self) -> Weights:
+        bias = {} if self.bias is None else {"bias": (self.bias, self._bias_storage)}
+        return {"weight": (self.kernel, self._kernel_storage), **bias}
+
+    def _check_reduce_output(self, reduce_output: bool) -> bool:
+        if self.parallel == "column" and not reduce_output:
+            raise ValueError("reduce_output=False needs parallel='row'; a column layer has no partial sums.")
+        return reduce_output
+
+
+class TiledLinear(Linear):
+    """A `Linear` that works through each device's tokens in up to `num_shards` tiles. It takes `Linear`'s arguments.
+
+    There is no intermediate to drop, so this saves no memory.
+    """
+
+    def __init__(self, in_features: int, out_features: int, *, num_shards: int | None = None, **options: Any) -> None:
+        self.num_shards = None if num_shards is None else arguments.positive("num_shards", num_shards)
+        super().__init__(in_features, out_features, **options)
+
+    def _tiling(self) -> dict[str, Any]:
+        return {"tiled": True, "num_shards": self.num_shards}
+
+
+def _linear(
+    x: jax.Array,
+    weights: Projection,
+    *,
+    axis: str | None,
+    gather: bool = False,
+    tiled: bool = False,
+    num_shards: int | None = None,
+) -> jax.Array:
+    tiled = tiled and not weights.per_request
+    y = pallas_kernels.tiled(project, x, weights, num_shards=num_shards) if tiled else project(x, weights)
+    return collectives.all_gather(y, axis, -1, invariant=True) if gather else y

@@ -1,0 +1,60 @@
+"""The NVFP4 weight of a linear layer, as it enters a call."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import pallas_kernels
+from flax_modules.parallel import collectives
+from pallas_kernels import Implementation, Nvfp4Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Nvfp4Kernel:
+    """A checkpoint's arrays: `Operand`s outside a region, and one device's arrays inside it.
+
+    Attributes:
+      input_axes: The mesh axes that split the input. A dynamic scale spans them, so no mesh changes the result.
+    """
+
+    weight: Any
+    weight_scale: Any
+    weight_scale_2: Any
+    input_scale: Any = None
+    pre_quant_scale: Any = None
+    input_axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    implementation: Implementation | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def can_fuse_relu2(self) -> bool:
+        return self.input_scale is not None and self.pre_quant_scale is None
+
+    def multiply(self, x: jax.Array) -> jax.Array:
+        if self.pre_quant_scale is not None:
+            x = (x.astype(jnp.float32) * self.pre_quant_scale).astype(x.dtype)
+        global_scale = self._dynamic_scale(x) if self.input_scale is None else 1 / self.input_scale
+        return pallas_kernels.nvfp4_linear(
+            x, self._array(), global_scale=global_scale, implementation=self.implementation
+        )
+
+    def multiply_relu2(self, x: jax.Array) -> jax.Array:
+        """`multiply(relu2(x))`, if `can_fuse_relu2`."""
+        quantized = pallas_kernels.relu2_quantize_nvfp4(
+            x, 1 / self.input_scale, swizzled=False, implementation=self.implementation
+        )
+        return pallas_kernels.nvfp4_linear(quantized, self._array())
+
+    def _array(self) -> Nvfp4Array:
+        scales = lax.bitcast_convert_type(self.weight_scale, jnp.uint8)
+        return Nvfp4Array(self.weight, scales, 1 / self.weight_scale_2, swizzled=False)
+
+    def _dynamic_scale(self, x: jax.Array) -> jax.Array:
+        # The product is what refuses a derivative, with the better message.
+        largest = jnp.abs(lax.stop_gradient(x)).max(initial=0)
+        if self.input_axes:
+            largest = lax.pmax(collectives.vary(largest, self.input_axes), self.input_axes)
+        return pallas_kernels.nvfp4_global_scale(largest)

@@ -1,0 +1,180 @@
+"""Makes parameters that are born sharded, and moves them to and from whole arrays in PyTorch's order."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from flax_modules.parallel.launch import Operand
+from flax_modules.parallel.placement import Split
+from flax_modules.parallel.region import Region
+
+Initializer = jax.nn.initializers.Initializer
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """How one parameter is kept.
+
+    Attributes:
+      shape: The true shape, in Flax's order.
+      split: The mesh axis that splits each of its axes.
+      padding: The zeros that follow the true values along each axis.
+      transposed: PyTorch has the last two axes in the other order.
+    """
+
+    shape: tuple[int, ...]
+    split: Split
+    padding: tuple[int, ...] = ()
+    transposed: bool = False
+
+    @property
+    def pad_widths(self) -> list[tuple[int, int]]:
+        return [(0, count) for count in self.padding or (0,) * len(self.shape)]
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return tuple(size + count for size, (_, count) in zip(self.shape, self.pad_widths, strict=True))
+
+    @property
+    def torch_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.transposed else self.shape
+
+    def create(self, init: Initializer, key: jax.Array, dtype: DTypeLike, kind: type = nnx.Param) -> nnx.Param:
+        return self.holding(_initial_value(key, self, init, jnp.dtype(dtype)), kind)
+
+    def holding(self, value: jax.Array, kind: type) -> nnx.Param:
+        if not any(self.split):
+            return kind(value)
+        mesh = jax.sharding.get_abstract_mesh()
+        # Flax refuses to apply the annotation on any other mesh, or on none.
+        if not mesh.empty and (mesh.are_all_axes_explicit or mesh.are_all_axes_auto):
+            return kind(value, out_sharding=self.split)
+        return kind(value, out_sharding=self.split, eager_sharding=False)
+
+    def operand(self, region: Region, param: nnx.Param, dtype: DTypeLike) -> Operand:
+        """The parameter as an input of `region`, which computes in `dtype`."""
+        value = jnp.asarray(param[...])  # a restored checkpoint may hold NumPy arrays
+        # Ops take mixed dtypes and then skip rounding the gradient, so narrow a weight only to shrink its gather.
+        if region.placement.fsdp_axis is not None and jnp.dtype(dtype).itemsize < value.dtype.itemsize:
+            value = value.astype(dtype)
+        return region.weight(value, self.split, self.padded_shape)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _initial_value(key: jax.Array, storage: Storage, init: Initializer, dtype: np.dtype) -> jax.Array:
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def spec(axes: tuple[str, ...]) -> PartitionSpec:
+        return PartitionSpec(*(name if name in axes else None for name in storage.split))
+
+    # Drawing the true shape keeps the values independent of the padding, and so of the mesh.
+    def draw(key: jax.Array) -> jax.Array:
+        value = jnp.pad(_checked_draw(init, key, storage.shape, dtype), storage.pad_widths)
+        free = (*mesh.auto_axes, *mesh.explicit_axes)
+        return jax.lax.with_sharding_constraint(value, spec(free)) if free else value
+
+    if not mesh.explicit_axes:
+        return draw(key)
+    # With Explicit types every device would draw the whole array; as Auto axes, XLA splits the draw.
+    return jax.sharding.auto_axes(draw, axes=mesh.explicit_axes, out_sharding=spec(mesh.explicit_axes))(key)
+
+
+def _checked_draw(init: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    drawn = init(key, shape, dtype)
+    if isinstance(drawn, nnx.VariableMetadata):
+        raise TypeError(
+            "The initialiser is wrapped in nnx.with_partitioning or nnx.with_metadata, but the layer sets its own "
+            "sharding. Pass the bare initialiser, and name the mesh axes with axis and fsdp_axis."
+        )
+    value = jnp.asarray(drawn, dtype)
+    if value.shape != shape:
+        raise ValueError(f"The initialiser returned shape {value.shape}; it must return the shape it gets, {shape}.")
+    return value
+
+
+type Weights = dict[str, tuple[nnx.Param, Storage]]
+
+
+class Layer(nnx.Module):
+    """A module whose parameters can be loaded from, and exported to, whole arrays under PyTorch's names."""
+
+    def _weights(self) -> Weights:
+        return _weights_of_children(self)
+
+    def load_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Replaces the parameters with whole, unpadded arrays in PyTorch's order, cast to the parameters' dtypes.
+
+        Each device receives only its shard. A wrong key, shape or dtype raises, and changes nothing.
+        """
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"weights is a {type(weights).__name__}; pass a mapping such as {{'weight': array}}.")
+        slots = self._weights()
+        if set(weights) != set(slots):
+            missing, unknown = sorted(set(slots) - set(weights)), sorted(set(weights) - set(slots), key=str)
+            raise ValueError(f"weights must have the keys {sorted(slots)}; missing: {missing}, unknown: {unknown}.")
+        values = {key: _stored_value(key, weights[key], *slot) for key, slot in slots.items()}
+        for key, (param, _) in slots.items():
+            param.set_value(values[key])
+
+    def export_weights(self) -> dict[str, np.ndarray]:
+        """The parameters as whole, unpadded NumPy arrays in PyTorch's order. Every process must call it.
+
+        LoRA adapters are not among them: see `export_lora` and `merge_lora`.
+        """
+        return {key: _whole_value(param[...], storage) for key, (param, storage) in self._weights().items()}
+
+
+def _weights_of_children(module: nnx.Module) -> Weights:
+    return {
+        f"{name}.{key}": weight
+        for name, child in nnx.iter_children(module)
+        for key, weight in (child._weights() if isinstance(child, Layer) else _weights_of_children(child)).items()
+    }
+
+
+def _stored_value(key: str, given: ArrayLike, param: nnx.Param, storage: Storage) -> jax.Array:
+    current, array = param.get_value(), np.asarray(given)
+    stacked = current.shape[: current.ndim - len(storage.shape)]
+    expected = (*stacked, *storage.torch_shape)
+    if array.shape != expected:
+        raise ValueError(
+            f"weights[{key!r}] has shape {array.shape}; it must be {expected}: whole, unpadded, in PyTorch's order."
+        )
+    if current.dtype == jnp.uint8:
+        if array.dtype != jnp.uint8:
+            raise TypeError(f"weights[{key!r}] has dtype {array.dtype}; this layer is quantised, so pass packed uint8.")
+    elif not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"weights[{key!r}] has dtype {array.dtype}; pass floating-point values.")
+    array = array.swapaxes(-1, -2) if storage.transposed else array
+    array, widths = array.astype(current.dtype, copy=False), [(0, 0)] * len(stacked) + storage.pad_widths
+    # np.pad always copies, so the parameter never aliases the caller's memory. It refuses a scalar.
+    padded = np.pad(array, widths) if widths else array.copy()
+    sharding = _destination(current, (None,) * len(stacked) + storage.split)
+    if sharding is None:
+        return jnp.asarray(padded)
+    return jax.make_array_from_callback(padded.shape, sharding, lambda index: padded[index])
+
+
+def _destination(current: Any, split: Split) -> jax.sharding.Sharding | None:
+    """Where a parameter's new value goes. An abstract one, from `nnx.eval_shape`, goes on the context mesh."""
+    if isinstance(current, jax.Array):
+        return current.sharding if current.committed else None
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else NamedSharding(mesh, PartitionSpec(*split))
+
+
+def _whole_value(value: jax.Array, storage: Storage) -> np.ndarray:
+    if isinstance(value, jax.Array) and not value.is_fully_addressable:
+        value = multihost_utils.process_allgather(value, tiled=True)
+    true_shape = (*value.shape[: value.ndim - len(storage.shape)], *storage.shape)
+    array = np.asarray(value)[tuple(map(slice, true_shape))]
+    return np.array(array.swapaxes(-1, -2) if storage.transposed else array, order="C")

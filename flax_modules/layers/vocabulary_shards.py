@@ -1,0 +1,102 @@
+"""What one device computes from its shard of a vocabulary table."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+import pallas_kernels
+from flax_modules.layers import products
+from flax_modules.layers.lookup import take_rows
+from flax_modules.lora.adapter import Lora, as_options
+from flax_modules.parallel import collectives
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A table's axis order, its sizes without padding, and whether the features are split rather than the rows."""
+
+    layout: Literal["VH", "HV"]
+    vocab_size: int
+    features: int
+    by_features: bool
+
+
+def owned_vectors(ids: jax.Array, weight: jax.Array, *, axis: str | None, table: Table, dtype: DTypeLike) -> jax.Array:
+    """The vectors of the ids in this shard, and zeros for the others."""
+    return _vectors(ids, weight, collectives.first_index(axis, weight.shape[0]), table, dtype)[..., : table.features]
+
+
+def sliced_vectors(
+    ids: jax.Array, weight: jax.Array, *, axis: str | None, table: Table, dtype: DTypeLike, gather: bool
+) -> jax.Array:
+    vectors = _vectors(ids, weight, 0, table, dtype)
+    if gather:
+        return collectives.all_gather(vectors, axis, -1, invariant=True)[..., : table.features]
+    return collectives.fill_padding(vectors, axis, table.features, 0)
+
+
+def logits(
+    x: jax.Array, weight: jax.Array, lora: Lora | None, *, axis: str | None, table: Table, gather: bool
+) -> jax.Array:
+    columns = _product(collectives.fill_padding(x, None, table.features, 0), weight, lora, table)
+    if gather:
+        return collectives.all_gather(columns, axis, -1, invariant=True)[..., : table.vocab_size]
+    return collectives.fill_padding(columns, axis, table.vocab_size, -jnp.inf)
+
+
+def partial_logits(x: jax.Array, weight: jax.Array, lora: Lora | None, *, axis: str | None, table: Table) -> jax.Array:
+    return _product(collectives.fill_padding(x, axis, table.features, 0), weight, lora, table)[..., : table.vocab_size]
+
+
+def loss(
+    x: jax.Array,
+    weight: jax.Array,
+    lora: Lora | None,
+    labels: jax.Array,
+    arrays: dict[str, Any],
+    *,
+    axis: str | None,
+    table: Table,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """The fused loss's result in two halves, since they leave the shards differently: scalars, and per-token arrays."""
+    if table.by_features and axis is not None:
+        # Partial logits must not cross devices, so the weight does, once.
+        rows, columns = table.layout.index("V"), table.layout.index("H")
+        weight = lax.all_to_all(weight, axis, split_axis=rows, concat_axis=columns, tiled=True)
+        if lora is not None:
+            a, b = collectives.all_gather(lora.a, axis, -2, invariant=False), collectives.own_slice(lora.b, axis, -1)
+            lora = Lora(a, b, lora.ids)
+    result = pallas_kernels.fused_linear_cross_entropy(
+        collectives.fill_padding(x, None, table.features, 0),
+        weight,
+        labels,
+        weight_layout=table.layout,
+        vocab_size=table.vocab_size,
+        vocab_axis=axis,
+        **as_options(lora),
+        **arrays,
+        **options,
+    )
+    totals = jax.tree.map(lambda leaf: None if leaf.ndim else leaf, result)
+    return totals, jax.tree.map(lambda leaf: leaf if leaf.ndim else None, result)
+
+
+def _vectors(ids: jax.Array, weight: jax.Array, first: jax.Array | int, table: Table, dtype: DTypeLike) -> jax.Array:
+    # Narrow integers cannot hold the bounds, and 64-bit ones must be compared before they wrap.
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+    known = (ids >= 0) & (ids < table.vocab_size)
+    rows, length = ids.astype(jnp.int32) - first, weight.shape[0]
+    rows = jnp.where(known & (rows >= 0) & (rows < length), rows, length)
+    return jnp.where(known[..., None], take_rows(weight, rows).astype(dtype), jnp.nan)
+
+
+def _product(x: jax.Array, weight: jax.Array, lora: Lora | None, table: Table) -> jax.Array:
+    if lora is not None:
+        return pallas_kernels.lora_linear(x, weight, **as_options(lora))
+    rule, wide = f"...H,{table.layout}->...V", products.result_dtype(x, weight)
+    return jnp.einsum(rule, x, weight.astype(x.dtype), preferred_element_type=wide).astype(x.dtype)

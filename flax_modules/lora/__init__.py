@@ -1,0 +1,1 @@
+"""LoRA adapters, of one layer and of a whole model."""

@@ -1,0 +1,195 @@
+"""The LoRA adapter of one layer: how it is stored, and how it enters a call."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from flax_modules.layers import arguments, parameters
+from flax_modules.layers.parameters import Layer, Storage
+from flax_modules.parallel.placement import Placement
+from flax_modules.parallel.region import Region
+
+_ZEROS = nnx.initializers.zeros_init()
+
+
+class LoraWeights(NamedTuple):
+    """One layer's adapter, whole and in PyTorch's order. It adds `alpha / rank * b @ a` to the layer's weight."""
+
+    a: np.ndarray  # [rank, in]
+    b: np.ndarray  # [out, rank]
+    alpha: float
+
+
+class Lora(NamedTuple):
+    """An adapter in a call, its scale already in `b`: `Operand`s outside a region, one device's arrays inside it."""
+
+    a: Any
+    b: Any
+    ids: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """`count` is the length of a stack, and None for a lone adapter."""
+
+    rank: int
+    alpha: float
+    count: int | None = None
+
+
+class Adapter(NamedTuple):
+    form: Form
+    a: nnx.Param
+    b: nnx.Param
+
+
+def checked_form(prefix: str, rank: int, alpha: float | None) -> Form:
+    rank = arguments.positive(f"{prefix}rank", rank)
+    if not (alpha is None or (isinstance(alpha, numbers.Real) and math.isfinite(alpha))):
+        raise ValueError(f"{prefix}alpha={alpha!r} must be a finite number.")
+    return Form(rank, float(rank if alpha is None else alpha))
+
+
+def as_options(lora: Lora | None) -> dict[str, Any]:
+    """The keyword arguments by which an op takes an adapter."""
+    return {} if lora is None else {"lora_a": lora.a, "lora_b": lora.b, "adapter_ids": lora.ids}
+
+
+class Adaptable(Layer):
+    """A layer with a `kernel` of `[in, out]`, which may have an adapter `lora_a`, `lora_b` beside it.
+
+    The factor that shares the kernel's tensor-parallel axis is split like it, and the other is replicated.
+    """
+
+    kernel: nnx.Param
+    lora_a: nnx.Param | None
+    lora_b: nnx.Param | None
+    _lora: Form | None
+    _kernel_storage: Storage
+    _placement: Placement
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+
+    @property
+    def lora_rank(self) -> int | None:
+        return None if self._lora is None else self._lora.rank
+
+    @property
+    def lora_alpha(self) -> float | None:
+        return None if self._lora is None else self._lora.alpha
+
+    def _init_adapter(self, rank: int | None, alpha: float | None, kernel_key: jax.Array) -> None:
+        self._set_adapter(None)
+        if rank is not None:
+            # Drawing no key of its own keeps a model's base weights the same with and without adapters.
+            key = jax.random.fold_in(kernel_key, 1)
+            self._set_adapter(self._new_adapter(checked_form("lora_", rank, alpha), key, jnp.float32))
+        elif alpha is not None:
+            raise ValueError(f"lora_alpha={alpha} has no effect without an adapter; pass lora_rank as well.")
+
+    def _set_adapter(self, adapter: Adapter | None) -> None:
+        self._lora = None if adapter is None else adapter.form
+        self.lora_a = nnx.data(None if adapter is None else adapter.a)
+        self.lora_b = nnx.data(None if adapter is None else adapter.b)
+
+    def _new_adapter(self, form: Form, key: jax.Array, dtype: DTypeLike) -> Adapter:
+        """An adapter that adds nothing yet."""
+        storages = self._adapter_storages(form, self._base_weight().shape[:-2])
+        with self._on_own_mesh():
+            pairs = zip(storages, (_uniform_by_fan_in, _ZEROS), strict=True)
+            return Adapter(form, *(storage.create(init, key, dtype, nnx.LoRAParam) for storage, init in pairs))
+
+    def _loaded_adapter(self, name: str, form: Form, a: np.ndarray, b: np.ndarray, dtype: DTypeLike) -> Adapter:
+        adapter = self._new_adapter(form, jax.random.key(0), dtype)
+        with self._on_own_mesh():
+            for param, array, storage in zip(adapter[1:], (a, b), self._adapter_storages(form), strict=True):
+                param.set_value(parameters._stored_value(name, array, param, storage))
+        return adapter
+
+    def _exported_adapter(self) -> LoraWeights:
+        assert self._lora is not None
+        pairs = zip(self._factors(), self._adapter_storages(self._lora), strict=True)
+        a, b = (parameters._whole_value(*pair) for pair in pairs)
+        return LoraWeights(a, b, self._lora.alpha)
+
+    def _require_mergeable(self) -> None:
+        if not isinstance(self._base_weight(), jax.Array):
+            raise ValueError("The layer's kernel is abstract; call load_weights before merge_lora.")
+
+    def _merged_kernel(self) -> jax.Array:
+        assert self._lora is not None
+        kernel = self.kernel[...]
+        sharding = None if isinstance(kernel, jax.core.Tracer) or not kernel.committed else kernel.sharding
+        with self._on_own_mesh():
+            return jax.jit(_merged, out_shardings=sharding)(
+                kernel, *self._factors(), self._lora.alpha / self._lora.rank
+            )
+
+    def _adapter_operands(self, region: Region, ids: ArrayLike | None) -> Lora | None:
+        form = self._lora
+        if form is None or (form.count is not None and ids is None):
+            return None
+        a, b = self._factors()
+        if form.alpha != form.rank:
+            b = b.astype(jnp.float32) * (form.alpha / form.rank)
+        pairs = zip((a, b), self._adapter_storages(form), strict=True)
+        a_operand, b_operand = (region.weight(value, storage.split, storage.padded_shape) for value, storage in pairs)
+        if ids is None:
+            return Lora(a_operand, b_operand, None)
+        return Lora(a_operand, b_operand, region.per_request(arguments.adapter_ids(ids, form.count or 1)))
+
+    def _base_weight(self) -> Any:
+        return self.kernel.get_value()
+
+    def _factors(self) -> tuple[jax.Array, jax.Array]:
+        assert self.lora_a is not None
+        assert self.lora_b is not None
+        return self.lora_a[...], self.lora_b[...]
+
+    def _adapter_storages(self, form: Form, layers: tuple[int, ...] = ()) -> tuple[Storage, Storage]:
+        """`layers` is the leading shape of a kernel that `nnx.vmap` has stacked."""
+        kernel, leading = self._kernel_storage, layers if form.count is None else (*layers, form.count)
+
+        def factor(side: int) -> Storage:
+            def dims(outer: Any, features: Any, rank: Any) -> tuple[Any, ...]:
+                return (*outer, features, rank) if side == 0 else (*outer, rank, features)
+
+            axis = kernel.split[side] if kernel.split[side] == self._placement.axis else None
+            return Storage(
+                dims(leading, kernel.shape[side], form.rank),
+                dims([None] * len(leading), axis, None),
+                dims([0] * len(leading), kernel.pad_widths[side][1], 0),
+                transposed=True,
+            )
+
+        return factor(0), factor(1)
+
+    def _on_own_mesh(self) -> contextlib.AbstractContextManager:
+        """An adapter belongs on its kernel's mesh, even if the caller has left that context."""
+        kernel = self._base_weight()
+        is_placed = isinstance(kernel, jax.Array) and not isinstance(kernel, jax.core.Tracer)
+        mesh = getattr(kernel.sharding, "mesh", None) if is_placed else None
+        if mesh is not None and jax.sharding.get_abstract_mesh().empty:
+            return jax.set_mesh(mesh)
+        return contextlib.nullcontext()
+
+
+def _uniform_by_fan_in(key: jax.Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> jax.Array:
+    """PEFT's default."""
+    bound = shape[-2] ** -0.5
+    return jax.random.uniform(key, shape, dtype, -bound, bound)
+
+
+def _merged(kernel: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:
+    sharding = jax.typeof(kernel).sharding
+    layout = sharding if sharding.mesh.explicit_axes else None
+    update = jnp.matmul(a.astype(jnp.float32), b.astype(jnp.float32), precision="highest", out_sharding=layout)
+    return (kernel + scale * update).astype(kernel.dtype)

@@ -1,0 +1,224 @@
+"""Adds, merges, loads and stacks the LoRA adapters of a whole model. A call that raises has changed nothing."""
+
+import collections
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from flax_modules.checkpoints import peft_folder
+from flax_modules.layers.linear import Linear
+from flax_modules.layers.parameters import Layer
+from flax_modules.lora.adapter import Adaptable, Adapter, Form, LoraWeights, checked_form
+
+type Source = str | os.PathLike | Mapping[str, LoraWeights]
+"""A folder in PEFT's format, or what `export_lora` returns."""
+
+
+def add_lora(
+    model: nnx.Module,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    targets: str | Iterable[str] | None = None,
+    param_dtype: DTypeLike = jnp.float32,
+    rngs: nnx.Rngs,
+) -> list[str]:
+    """Gives layers of `model` trainable adapters, which add nothing until trained. Returns those layers' names.
+
+    Args:
+      alpha: An adapter's product is scaled by `alpha / rank`. By default, `rank`.
+      targets: The last parts of the layers' dotted names, such as "q_proj" or "0.mlp.up_proj". By default every
+        `Linear`, those of the MLPs included, but no `LMHead`.
+    """
+    form, layers = checked_form("", rank, alpha), _targeted(_layers(model), targets)
+    for name, layer in layers.items():
+        if layer._lora is not None:
+            raise ValueError(f"{_shown(name)} has an adapter already; call merge_lora or remove_lora first.")
+    adapters = {name: layer._new_adapter(form, rngs.params(), param_dtype) for name, layer in layers.items()}
+    _replace_adapters(layers, adapters)
+    return list(layers)
+
+
+def remove_lora(model: nnx.Module) -> None:
+    """Drops every adapter and stack of `model`."""
+    _replace_adapters(_layers(model), {})
+
+
+def merge_lora(model: nnx.Module) -> None:
+    """Adds every adapter into its kernel, in float32 with one rounding, and drops the adapters."""
+    layers = _adapted(model)
+    users = collections.Counter(id(value) for _, module in nnx.iter_modules(model) for value in vars(module).values())
+    for name, layer in layers.items():
+        layer._require_mergeable()
+        if users[id(layer.kernel)] > 1:
+            raise ValueError(f"{name} shares its kernel with another layer, which merging would change; untie them.")
+    # One at a time, since a second set of kernels may not fit.
+    for layer in layers.values():
+        layer.kernel.set_value(layer._merged_kernel())
+        layer._set_adapter(None)
+
+
+def export_lora(model: nnx.Module) -> dict[str, LoraWeights]:
+    """The adapters by layer name, as whole NumPy arrays. Every process must call it."""
+    return {name: layer._exported_adapter() for name, layer in _adapted(model).items()}
+
+
+def save_lora(model: nnx.Module, folder: str | os.PathLike, *, base_model: str | os.PathLike | None = None) -> None:
+    """Writes the adapters as a folder that PEFT loads. `base_model` is recorded in it. Every process must call it."""
+    peft_folder.write(folder, export_lora(model), base_model)
+
+
+def load_lora(model: nnx.Module, source: Source, *, param_dtype: DTypeLike = jnp.float32) -> None:
+    """Replaces the adapters of `model` with the trainable ones of `source`, at their own ranks and alphas."""
+    layers, adapters = _layers(model), {}
+    for name, (a, b, alpha) in _read(layers, source).items():
+        adapters[name] = layers[name]._loaded_adapter(name, Form(a.shape[-2], alpha), a, b, param_dtype)
+    _replace_adapters(layers, adapters)
+
+
+def stack_lora(model: nnx.Module, sources: Sequence[Source], *, param_dtype: DTypeLike | None = None) -> None:
+    """Replaces the adapters of `model` with a stack, in which `adapter_ids` `i` chooses `sources[i]`.
+
+    The sources may differ in rank, alpha and the layers that they adapt.
+
+    Args:
+      param_dtype: By default the dtype that each layer computes in, so that no call has to cast the stack.
+    """
+    if isinstance(sources, str) or not isinstance(sources, Sequence):
+        raise TypeError(f"sources is a {type(sources).__name__}; pass a list of folders or exported adapters.")
+    if not sources:
+        raise ValueError("sources is empty; pass at least one adapter, or call remove_lora.")
+    layers, adapters = _layers(model), {}
+    loaded = [_read(layers, source) for source in sources]
+    for name, layer in layers.items():
+        if any(name in weights for weights in loaded):
+            a, b = _stacked([weights.get(name) for weights in loaded])
+            computed = layer.dtype or layer.param_dtype
+            dtype = param_dtype or computed
+            narrowest = min(dtype, computed, key=lambda each: float(jnp.finfo(each).max))
+            with np.errstate(over="ignore"):
+                if not (np.isfinite(a.astype(narrowest)).all() and np.isfinite(b.astype(narrowest)).all()):
+                    raise ValueError(
+                        f"An adapter of {_shown(name)} is not finite in {jnp.dtype(narrowest)}, which would spoil the "
+                        "other adapters' requests too; leave it out."
+                    )
+            adapters[name] = layer._loaded_adapter(name, Form(a.shape[-2], a.shape[-2], len(loaded)), a, b, dtype)
+    _replace_adapters(layers, adapters)
+
+
+def adapter_count(model: nnx.Module) -> int:
+    """How many adapters `adapter_ids` can choose from."""
+    forms = (layer._lora for _, layer in nnx.iter_modules(model) if isinstance(layer, Adaptable))
+    return max((form.count or 1 for form in forms if form is not None), default=0)
+
+
+def _layers(model: nnx.Module) -> dict[str, Adaptable]:
+    """By the name of their weights in a checkpoint, where `model` has such names, or else by attribute path."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass an nnx.Module.")
+    weights = model._weights() if isinstance(model, Layer) else {}
+    stored = {id(param): key.rpartition(".")[0] for key, (param, _) in weights.items()}
+    layers = {}
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, Adaptable):
+            name = stored.get(id(getattr(layer, "kernel", None)))
+            # Layers that share a kernel would share this name too.
+            layers[name if name and name.endswith(_dotted(path)) else _dotted(path)] = layer
+    return layers
+
+
+def _targeted(layers: dict[str, Adaptable], targets: str | Iterable[str] | None) -> dict[str, Adaptable]:
+    if not layers:
+        raise ValueError("model holds no Linear, MLP, GatedMLP or LMHead of flax_modules; only those take adapters.")
+    if targets is None:
+        return {name: layer for name, layer in layers.items() if isinstance(layer, Linear)} or layers
+    chosen: dict[str, Adaptable] = {}
+    for target in [targets] if isinstance(targets, str) else targets:
+        if not (found := {name: layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")}):
+            raise ValueError(f"targets holds {target!r}, which ends no layer's name. {_choices(layers)}")
+        chosen |= found
+    if not chosen:
+        raise ValueError("targets is empty; name a layer, or pass None for every Linear.")
+    return {name: layer for name, layer in layers.items() if name in chosen}
+
+
+def _adapted(model: nnx.Module) -> dict[str, Adaptable]:
+    """The layers that have a lone adapter."""
+    layers = {name: layer for name, layer in _layers(model).items() if layer._lora is not None}
+    if not layers:
+        raise ValueError("model has no adapter; call add_lora or load_lora first.")
+    for name, layer in layers.items():
+        if layer._lora is not None and layer._lora.count is not None:
+            raise ValueError(f"{_shown(name)} holds a stack of adapters; call load_lora with the one that you mean.")
+    return layers
+
+
+def _read(layers: dict[str, Adaptable], source: Source) -> dict[str, LoraWeights]:
+    """The adapters of `source`, checked against `layers`."""
+    if not isinstance(source, Mapping):
+        source, bases = peft_folder.read(source)
+        for name, weight in bases.items():
+            if name in layers and not isinstance(layers[name]._base_weight(), jax.Array):
+                raise ValueError(f"The folder holds a weight of {name} to compare with; call load_weights first.")
+            own = layers[name].export_weights()["weight"] if name in layers else None
+            if own is None or own.shape != weight.shape or not _same_values(own, weight):
+                raise ValueError(f"The folder replaces the weight of {name}; load it with PEFT and merge it there.")
+    checked = {}
+    for name, weights in source.items():
+        if name not in layers:
+            raise ValueError(f"The adapter is for {name!r}, which is no layer of model. {_choices(layers)}")
+        if not (isinstance(weights, tuple) and len(weights) == 3):
+            raise TypeError(f"The adapter of {_shown(name)} is a {type(weights).__name__}; pass LoraWeights.")
+        a, b, layer = np.asarray(weights[0]), np.asarray(weights[1]), layers[name]
+        leading, (features_in, features_out) = layer._base_weight().shape[:-2], layer._kernel_storage.shape
+        rank = a.shape[-2] if a.ndim > 1 else 1
+        expected = (*leading, rank, features_in), (*leading, features_out, rank)
+        if (a.shape, b.shape) != expected:
+            raise ValueError(
+                f"The adapter of {_shown(name)} has shapes {a.shape} and {b.shape}; at rank {rank} the layer needs "
+                f"{expected[0]} and {expected[1]}. Was it trained on another model?"
+            )
+        if not (jnp.issubdtype(a.dtype, jnp.floating) and jnp.issubdtype(b.dtype, jnp.floating)):
+            raise TypeError(f"The adapter of {_shown(name)} is {a.dtype} and {b.dtype}; pass floating-point values.")
+        checked[name] = LoraWeights(a, b, checked_form("", rank, weights[2]).alpha)
+    return checked
+
+
+def _same_values(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether one is the other, or its rounding."""
+    return np.array_equal(first, second.astype(first.dtype)) or np.array_equal(first.astype(second.dtype), second)
+
+
+def _stacked(adapters: list[LoraWeights | None]) -> tuple[np.ndarray, np.ndarray]:
+    """Zeros stand for absent adapters and ranks, and each scale goes into its `b`."""
+    present = {index: adapter for index, adapter in enumerate(adapters) if adapter is not None}
+    widest = max(present.values(), key=lambda adapter: adapter.a.shape[-2])
+    a, b = (np.zeros((*m.shape[:-2], len(adapters), *m.shape[-2:]), np.float32) for m in (widest.a, widest.b))
+    for index, adapter in present.items():
+        rank = adapter.a.shape[-2]
+        a[..., index, :rank, :] = adapter.a
+        b[..., index, :, :rank] = adapter.b.astype(np.float32) * (adapter.alpha / rank)
+    return a, b
+
+
+def _replace_adapters(layers: dict[str, Adaptable], adapters: dict[str, Adapter]) -> None:
+    for name, layer in layers.items():
+        layer._set_adapter(adapters.get(name))
+
+
+def _choices(layers: dict[str, Adaptable]) -> str:
+    examples = {name.rpartition(".")[2]: name for name in reversed(layers)}
+    return f"Its layers have names such as {sorted(examples.values())}; an Embedding or a tied head takes no adapter."
+
+
+def _dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def _shown(name: str) -> str:
+    return name or "the layer"

@@ -1,0 +1,1 @@
+"""How the layers use a mesh."""

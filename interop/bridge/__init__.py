@@ -1,0 +1,1 @@
+"""Arrays and gradients between PyTorch and JAX."""

@@ -1,0 +1,263 @@
+"""The rows of the parity table: each op with each of its options, and seeded inputs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from interop import reference
+from interop.parity.table.lora import adapted
+
+# Wide enough for every kernel to serve, with token and class counts that fill no tile.
+TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY, HEAD = (2, 67), 256, 384, 1003, 64
+
+# These keep their dtype and get no gradient.
+CONSTANTS = frozenset(
+    {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids"}
+)
+
+Draw = Callable[..., Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """A call of the op named `op`, all by keyword.
+
+    Attributes:
+      op: The name in `pallas_kernels` and in `interop.reference`.
+      label: Says what sets the row apart.
+      draw: Makes the tensor arguments, in float32, from a function `normal(*shape)`.
+      options: The other arguments.
+      float32: Tensors that stay in float32 whatever the row's dtype.
+    """
+
+    op: str
+    label: str
+    draw: Callable[[Draw], dict[str, Tensor]]
+    options: Mapping[str, Any]
+    float32: tuple[str, ...] = ()
+
+    def applies_to(self, dtype: torch.dtype) -> bool:
+        """Tables are always float32, and a mixture of dtypes needs a second one."""
+        return not self.float32 if dtype == torch.float32 else self.op != "rope_tables"
+
+    def tensors(self, dtype: torch.dtype, device: torch.device | str) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        drawn = self.draw(lambda *shape: torch.randn(shape, generator=generator))
+        kept = CONSTANTS | set(self.float32)
+        return {name: tensor.to(device, tensor.dtype if name in kept else dtype) for name, tensor in drawn.items()}
+
+
+def _row(
+    op: str,
+    draw: Callable[..., dict[str, Tensor]],
+    *extras: str,
+    label: str = "",
+    float32: tuple[str, ...] = (),
+    **options: Any,
+) -> Row:
+    """`extras` names what `draw` should add or change."""
+    words = [*extras, *(f"float32 {name}" for name in float32), *(f"{name}={value}" for name, value in options.items())]
+    return Row(
+        op, label or ", ".join(words) or "default", lambda normal: draw(normal, extras, options), options, float32
+    )
+
+
+def _norm(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    x = normal(*TOKENS, HIDDEN) * normal(*TOKENS, 1).mul(0.5).exp()
+    return {"x": x} if "no weight" in extras else {"x": x, "weight": 1 + normal(HIDDEN) / 2}
+
+
+def _add_norm(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return _norm(normal, extras, options) | {"residual": normal(*TOKENS, HIDDEN)}
+
+
+def _positions(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {"positions": torch.arange(TOKENS[1]) + torch.tensor([[0], [29]])}
+
+
+def _rotary(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    positions = _positions(normal, extras, options)["positions"]
+    cos, sin = reference.rope_tables(
+        positions if "batched tables" in extras else positions[:1], options.get("rotary_dim", HEAD)
+    )
+    q, k = normal(*TOKENS, 4, HEAD), normal(*TOKENS, 2, HEAD)
+    if options.get("unsqueeze_dim", 1) == 1:
+        q, k = q.transpose(1, 2).contiguous(), k.transpose(1, 2).contiguous()
+    return {"q": q, "k": k, "cos": cos, "sin": sin}
+
+
+def _rope(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = _rotary(normal, extras, {**options, "unsqueeze_dim": options.get("head_axis", 2)})
+    return {"x": drawn["q"], "cos": drawn["cos"], "sin": drawn["sin"]}
+
+
+def _gate(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {"gate": 2 * normal(*TOKENS, INTERMEDIATE), "up": normal(*TOKENS, INTERMEDIATE)}
+
+
+def _kernel(normal: Draw, inputs: int, outputs: int, options: Mapping[str, Any]) -> Tensor:
+    kernel = normal(inputs, outputs) / inputs**0.5
+    return kernel.T.contiguous() if options.get("kernel_layout") == "OI" else kernel
+
+
+def _down(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = _gate(normal, extras, options) | {"kernel": _kernel(normal, INTERMEDIATE, HIDDEN, options)}
+    return drawn | {"bias": normal(HIDDEN)} if "bias" in extras else drawn
+
+
+def _mlp(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = {"x": normal(*TOKENS, HIDDEN)}
+    for name, inputs, outputs in (
+        ("gate", HIDDEN, INTERMEDIATE),
+        ("up", HIDDEN, INTERMEDIATE),
+        ("down", INTERMEDIATE, HIDDEN),
+    ):
+        drawn[f"{name}_kernel"] = _kernel(normal, inputs, outputs, options)
+        if "biases" in extras:
+            drawn[f"{name}_bias"] = normal(outputs) / 2
+    return drawn
+
+
+def _linear(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {"x": normal(*TOKENS, HIDDEN), "kernel": _kernel(normal, HIDDEN, INTERMEDIATE, options)}
+
+
+def _wide(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {"x": normal(*TOKENS, INTERMEDIATE) * normal(*TOKENS, 1).exp()}
+
+
+def _quantized_linear(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    optional = {"bias": normal(HIDDEN), "pre_quant_scale": 1 + normal(INTERMEDIATE) / 4}
+    drawn = _wide(normal, extras, options) | {"weight": normal(HIDDEN, INTERMEDIATE) / INTERMEDIATE**0.5}
+    return drawn | {name: tensor for name, tensor in optional.items() if name in extras}
+
+
+def _fused(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    x, weight = normal(*TOKENS, HIDDEN), normal(VOCABULARY, HIDDEN) / HIDDEN**0.5
+    labels, rivals = normal(2, *TOKENS, options.get("vocab_size", VOCABULARY)).argmax(-1)
+    if options.get("return_token_accuracy") or options.get("return_predicted_tokens"):
+        # A clear winner, so that no rounding can change the argmax. Half of them are right.
+        x = x + 9 * weight[labels.where(normal(*TOKENS) > 0, rivals)]
+    ignored = normal(*TOKENS) > (-torch.inf if "all ignored" in extras else 1)
+    optional = {
+        "bias": normal(VOCABULARY) / 4,
+        "ce_weight": normal(VOCABULARY).abs() + 0.25,
+        "token_weights": normal(*TOKENS).abs(),
+    }
+    return {
+        "x": x,
+        "weight": weight.T.contiguous() if options.get("weight_layout") == "HV" else weight,
+        "labels": labels.masked_fill(ignored, options.get("ignore_index", -100)),
+        **{name: tensor for name, tensor in optional.items() if name in extras},
+    }
+
+
+def _logits(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = _fused(normal, extras, options)
+    return {"logits": drawn.pop("x") @ drawn.pop("weight").T, **drawn}
+
+
+def _causal(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = _fused(normal, extras, options)
+    if "shift_labels" in extras:
+        drawn["shift_labels"] = drawn["labels"].flip(0)
+    return {"hidden_states": drawn.pop("x"), **drawn}
+
+
+def _loss_rows(op: str, draw: Callable[..., dict[str, Tensor]], *extras: str) -> list[Row]:
+    shaping: dict[str, Any] = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "softcap": 8.0}
+    reports: dict[str, Any] = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
+    return [
+        _row(op, draw),
+        _row(op, draw, reduction="sum", ignore_index=7),
+        _row(op, draw, reduction="none"),
+        _row(op, draw, "all ignored"),
+        *(_row(op, draw, extra) for extra in (*extras, "ce_weight", "token_weights")),
+        _row(op, draw, label_smoothing=0.1),
+        _row(op, draw, lse_square_scale=0.01, return_z_loss=True),
+        _row(op, draw, softcap=2.0),
+        _row(op, draw, use_token_scaling=True),
+        _row(op, draw, label="accuracy, predicted tokens", return_token_accuracy=True, return_predicted_tokens=True),
+        _row(op, draw, return_logsumexp=True),
+        _row(op, draw, *extras, "ce_weight", label="options together", **shaping, **reports),
+    ]
+
+
+_CONTEXT = {"factor": 8.0, "original_max_position_embeddings": 64}
+_SCALINGS = [
+    {"rope_type": "linear", "factor": 8.0},
+    {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_CONTEXT},
+    {"rope_type": "yarn", **_CONTEXT},
+]
+_KERNELS = ("gate_kernel", "up_kernel", "down_kernel")
+
+ROWS = [
+    _row("rms_norm", _norm),
+    _row("rms_norm", _norm, casting_mode="gemma", offset=1.0),
+    _row("rms_norm", _norm, casting_mode="none", eps=0.1),
+    _row("rms_norm", _norm, "no weight"),
+    _row("rms_norm", _norm, float32=("weight",)),
+    _row("add_rms_norm", _add_norm),
+    _row("add_rms_norm", _add_norm, casting_mode="gemma", offset=1.0),
+    _row("rope", _rope),
+    _row("rope", _rope, "batched tables", head_axis=1),
+    _row("rope", _rope, rotary_dim=20),
+    _row("rope", _rope, interleaved=True),
+    _row("apply_rotary_pos_emb", _rotary),
+    _row("apply_rotary_pos_emb", _rotary, "batched tables"),
+    _row("apply_rotary_pos_emb", _rotary, unsqueeze_dim=2),
+    _row("rope_tables", _positions, label="default", rotary_dim=HEAD),
+    *(
+        _row("rope_tables", _positions, label=f"{s['rope_type']} scaling", rotary_dim=HEAD, theta=5e5, scaling=s)
+        for s in _SCALINGS
+    ),
+    _row("swiglu", _gate),
+    _row("geglu", _gate),
+    _row("geglu", _gate, approximate=False),
+    _row("relu2", lambda normal, *_: {"x": normal(*TOKENS, INTERMEDIATE)}),
+    _row("swiglu_linear", _down),
+    _row("swiglu_linear", _down, "bias", kernel_layout="OI"),
+    _row("gated_mlp", _mlp),
+    _row("gated_mlp", _mlp, activation="gelu_tanh"),
+    _row("gated_mlp", _mlp, activation="gelu_exact"),
+    _row("gated_mlp", _mlp, "biases", kernel_layout="OI"),
+    _row("gated_mlp", _mlp, save_product=True),
+    _row("gated_mlp", _mlp, label="float32 kernels", float32=_KERNELS),
+    _row("tiled_gated_mlp", _mlp, num_shards=4),
+    _row("tiled_gated_mlp", _mlp, activation="gelu_tanh", kernel_layout="OI"),
+    _row("tiled", _linear, num_shards=4),
+    *_loss_rows("cross_entropy", _logits),
+    _row("cross_entropy", _logits, vocab_size=VOCABULARY - 40),
+    *_loss_rows("fused_linear_cross_entropy", _fused, "bias"),
+    _row("fused_linear_cross_entropy", _fused, weight_layout="HV", vocab_size=VOCABULARY - 40),
+    _row("fused_linear_cross_entropy", _fused, chunk_size=64, accum_dtype="float32"),
+    _row("fused_linear_cross_entropy", _fused, low_memory=True),
+    _row("fused_linear_cross_entropy", _fused, float32=("weight",)),
+    _row("causal_lm_loss", _causal),
+    _row("causal_lm_loss", _causal, "shift_labels", num_items_in_batch=300),
+    _row("causal_lm_loss", _causal, softcap=2.0),
+    _row("lora_linear", adapted(_linear)),
+    _row("lora_linear", adapted(_linear), "per sequence", "bias", kernel_layout="OI"),
+    _row("lora_gated_mlp", adapted(_mlp)),
+    _row("lora_gated_mlp", adapted(_mlp), "per token", "biases", activation="gelu_tanh", kernel_layout="OI"),
+    _row("fused_linear_cross_entropy", adapted(_fused), label="adapter"),
+    _row("fused_linear_cross_entropy", adapted(_fused), "per sequence", label="adapter per sequence"),
+    _row("nvfp4_global_scale", _wide),
+    _row("quantize_nvfp4", _wide),
+    _row("quantize_nvfp4", _wide, global_scale=100.0, swizzled=False),
+    _row("relu2_quantize_nvfp4", _wide, global_scale=10.0, swizzled=True),
+    _row("dequantize_nvfp4", lambda normal, *_: {"array": normal(*TOKENS, INTERMEDIATE)}, dtype="float32"),
+    _row("nvfp4_linear", _quantized_linear),
+    _row(
+        "nvfp4_linear",
+        _quantized_linear,
+        "bias",
+        "pre_quant_scale",
+        label="options together",
+        global_scale=100.0,
+        dtype="float32",
+    ),
+]

@@ -1,0 +1,111 @@
+"""Each op as transformers computes it. A function takes only the options that transformers has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from transformers import Gemma2Config, LlamaConfig
+from transformers.activations import ACT2FN
+from transformers.loss.loss_utils import ForCausalLMLoss, fixed_cross_entropy
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_neox import modeling_gpt_neox
+from transformers.models.llama import modeling_llama
+
+from interop.parity.table.projections import projection_weights
+
+_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh", "gelu_exact": "gelu"}
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "llama") -> Any:
+    layers = {("llama", 0.0): modeling_llama.LlamaRMSNorm, ("gemma", 1.0): modeling_gemma2.Gemma2RMSNorm}
+    if (casting_mode, offset) not in layers:
+        return NotImplemented
+    return functional_call(layers[casting_mode, offset](len(weight), eps), {"weight": weight}, x)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, offset: float = 0.0, casting_mode: str = "llama") -> Any:
+    total = x + residual
+    return rms_norm(total, weight, offset=offset, casting_mode=casting_mode), total
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, head_axis: int = 2, rotary_dim: int | None = None) -> Tensor:
+    model = modeling_llama if rotary_dim is None else modeling_gpt_neox
+    return model.apply_rotary_pos_emb(x, x, cos, sin, unsqueeze_dim=head_axis)[0]
+
+
+def apply_rotary_pos_emb(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
+    return modeling_llama.apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+
+
+def rope_tables(
+    positions: Tensor, rotary_dim: int, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
+) -> Any:
+    parameters = {"rope_type": "default", "rope_theta": theta, **(scaling or {})}
+    length = parameters.get("original_max_position_embeddings", 2048) * parameters.get("factor", 1)
+    config = LlamaConfig(head_dim=rotary_dim, rope_parameters=parameters, max_position_embeddings=int(length))
+    return modeling_llama.LlamaRotaryEmbedding(config).to(positions.device)(positions.float(), positions)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return ACT2FN["silu"](gate) * up
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: bool = True) -> Tensor:
+    return ACT2FN["gelu_pytorch_tanh" if approximate else "gelu"](gate) * up
+
+
+def relu2(x: Tensor) -> Tensor:
+    return ACT2FN["relu2"](x)
+
+
+def gated_mlp(x: Tensor, activation: str = "silu", kernel_layout: str = "IO", **tensors: Tensor) -> Tensor:
+    weights = projection_weights(tensors, x.dtype, kernel_layout)
+    intermediate, hidden = weights["gate_proj.weight"].shape
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate}
+    with torch.device("meta"):
+        if activation == "gelu_tanh":
+            layer = modeling_gemma2.Gemma2MLP(Gemma2Config(**sizes))
+        else:
+            layer = modeling_llama.LlamaMLP(
+                LlamaConfig(**sizes, hidden_act=_ACTIVATIONS[activation], mlp_bias="up_bias" in tensors)
+            )
+    return functional_call(layer, weights, x, strict=True)
+
+
+def tiled_gated_mlp(x: Tensor, num_shards: int | None = None, **arguments: Any) -> Tensor:
+    return gated_mlp(x, **arguments)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Any:
+    # The mean over no tokens is NaN there, and zero here.
+    if reduction == "none" or (labels == ignore_index).all():
+        return NotImplemented
+    count = 1 if reduction == "sum" else None
+    return fixed_cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), count, ignore_index)
+
+
+def fused_linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Any:
+    return cross_entropy(torch.nn.functional.linear(x, weight.to(x.dtype), bias), labels, ignore_index, reduction)
+
+
+def causal_lm_loss(
+    hidden_states: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    shift_labels: Tensor | None = None,
+    num_items_in_batch: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    logits = hidden_states @ weight.T
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    return ForCausalLMLoss(logits, labels, len(weight), num_items_in_batch, shift_labels=shift_labels)

@@ -1,0 +1,1 @@
+"""Puts our kernels into transformers' models."""
