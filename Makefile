@@ -9,18 +9,19 @@ ifndef GPU
 export JAX_PLATFORMS := cpu
 endif
 
-.PHONY: train test lint benchmark
+.PHONY: train test test-all lint benchmark
 
 train: $(VENV)/.has-example
 	"$(VENV)/bin/python" examples/train.py $(ARGS)
 
-test: $(VENV)/.has-test
+test: SELECTION := --skip-exhaustive
+test test-all: $(VENV)/.has-test
 ifdef GPU
 # pytest exits with 5 when ARGS leaves a pass with no tests.
-	$(PYTEST) -m "not cpu" $(ARGS) || [ $$? = 5 ]
-	JAX_PLATFORMS=cpu $(PYTEST) -m cpu $(ARGS) || [ $$? = 5 ]
+	$(PYTEST) $(SELECTION) -m "not cpu" $(ARGS) || [ $$? = 5 ]
+	JAX_PLATFORMS=cpu $(PYTEST) $(SELECTION) -m cpu $(ARGS) || [ $$? = 5 ]
 else
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(SELECTION) $(ARGS)
 endif
 
 lint: $(VENV)/.has-lint

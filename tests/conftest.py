@@ -27,6 +27,16 @@ def _quick_cpu_compiles(request):
     jax.config.update("jax_disable_most_optimizations", unoptimised)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--skip-exhaustive", action="store_true", help="leave out the tests marked exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--skip-exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not kernels.on_gpu():
         pytest.skip("needs a GPU")
