@@ -1,7 +1,6 @@
 """Argument checks and dtype rules that the layers share."""
 
 import operator
-from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import Implementation
+from pallas_kernels.internal import require_choice as require_choice
+from pallas_kernels.internal import require_implementation
 
 
 def positive(argument: str, value: int) -> int:
@@ -21,13 +22,8 @@ def positive(argument: str, value: int) -> int:
     return number
 
 
-def require_choice(argument: str, value: object, choices: Collection[object]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{argument}={value!r} is unknown; pass one of {', '.join(map(repr, choices))}.")
-
-
 def known_implementation(implementation: Implementation | None) -> Implementation | None:
-    require_choice("implementation", implementation, (None, "mosaic", "xla"))
+    require_implementation(implementation)
     return implementation
 
 

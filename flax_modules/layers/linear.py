@@ -16,6 +16,7 @@ from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, make_placement, require_divisible
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
+from pallas_kernels.internal import add_bias
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 DEFAULT_BIAS_INIT = nnx.initializers.zeros_init()
@@ -42,7 +43,7 @@ def project(x: jax.Array, weights: Projection) -> jax.Array:
         return pallas_kernels.lora_linear(x, weights.kernel, bias=weights.bias, **as_options(weights.lora))
     else:
         y = products.multiply(x, weights.kernel)
-    return y if weights.bias is None else products.add_bias(y, weights.bias)
+    return y if weights.bias is None else add_bias(y, weights.bias)
 
 
 class Linear(Adaptable):

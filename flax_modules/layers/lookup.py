@@ -5,13 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from flax_modules.parallel import collectives
+from pallas_kernels.internal import vary_together
 
 
 def take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
     """`table[rows]`, with zeros where a row is the table's length. No row may be negative or larger than that."""
-    axes = collectives.varying_axes(table) | collectives.varying_axes(rows)
-    table, flat = collectives.vary(table, axes), collectives.vary(rows.ravel(), axes)
+    table, flat = vary_together((table, rows.ravel()))
     narrow = table.dtype.itemsize < 4
     taken = _take_narrow(table.shape[0], table, flat) if narrow else _take(table, flat)
     return taken.reshape(*rows.shape, table.shape[1])

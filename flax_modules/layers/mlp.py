@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from flax_modules.layers import arguments
 from flax_modules.layers.linear import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Linear, Projection, project
 from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
 from flax_modules.layers.parameters import Initializer, Layer
-from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import AxisNames, require_divisible, round_up
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-
-GatedActivation = Literal["silu", "gelu_tanh", "gelu_exact"]
-GATED_ACTIVATIONS: tuple[GatedActivation, ...] = ("silu", "gelu_tanh", "gelu_exact")
+from pallas_kernels.internal import (
+    GATED_ACTIVATIONS,
+    GatedActivation,
+    require_activation,
+    vary,
+    varying_axes,
+)
 
 PLAIN_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -121,7 +124,7 @@ class GatedMLP(_FeedForward):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        _require_activation(activation, GATED_ACTIVATIONS)
+        require_activation(activation, GATED_ACTIVATIONS)
         if num_shards is not None and not tiled:
             raise ValueError(f"num_shards={num_shards} has no effect without tiling; pass tiled=True as well.")
         if save_product and tiled:
@@ -194,7 +197,7 @@ class MLP(_FeedForward):
                 "Pass a plain function, or put the module between a column and a row Linear."
             )
         if not callable(activation):
-            _require_activation(activation, tuple(PLAIN_ACTIVATIONS))
+            require_activation(activation, tuple(PLAIN_ACTIVATIONS))
         self.activation = activation
         self._build(
             ("up_proj",),
@@ -230,15 +233,6 @@ def _default_width(hidden_size: int, hidden_ratio: float | None) -> int:
     return round_up(max(1, int(2 * arguments.positive("hidden_size", hidden_size) * ratio / 3)), 256)
 
 
-def _require_activation(activation: object, names: tuple[str, ...]) -> None:
-    if activation == "gelu":
-        raise ValueError(
-            "activation='gelu' is ambiguous, since JAX means the tanh form by it and transformers the exact one; "
-            "pass 'gelu_tanh' or 'gelu_exact'."
-        )
-    arguments.require_choice("activation", activation, names)
-
-
 def _gated_mlp(
     x: jax.Array,
     gate: Projection,
@@ -270,8 +264,7 @@ def _gated_mlp(
         if not tiled or adapters["adapter_ids"] is not None:
             return adapted(x, arrays)
         # Cast here, the replicated arrays have their gradients summed over the devices once, not for each tile.
-        axes = collectives.varying_axes(gate.kernel)
-        x, arrays = jax.tree.map(lambda array: collectives.vary(array, axes), (x, arrays))
+        x, arrays = vary((x, arrays), varying_axes(gate.kernel))
         return pallas_kernels.tiled(adapted, x, arrays, num_shards=num_shards)
     if tiled:
         return pallas_kernels.tiled_gated_mlp(x, *kernels, num_shards=num_shards, **options)

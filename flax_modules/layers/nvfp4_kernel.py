@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels
-from flax_modules.parallel import collectives
 from pallas_kernels import Implementation, Nvfp4Array
+from pallas_kernels.internal import vary
 
 
 @jax.tree_util.register_dataclass
@@ -56,5 +56,5 @@ class Nvfp4Kernel:
         # The product is what refuses a derivative, with the better message.
         largest = jnp.abs(lax.stop_gradient(x)).max(initial=0)
         if self.input_axes:
-            largest = lax.pmax(collectives.vary(largest, self.input_axes), self.input_axes)
+            largest = lax.pmax(vary(largest, self.input_axes), self.input_axes)
         return pallas_kernels.nvfp4_global_scale(largest)

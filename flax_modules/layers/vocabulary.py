@@ -15,7 +15,7 @@ from flax_modules.layers.linear import DEFAULT_KERNEL_INIT
 from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
 from flax_modules.layers.vocabulary_shards import Table
 from flax_modules.lora.adapter import Adaptable, Lora
-from flax_modules.parallel import collectives, launch
+from flax_modules.parallel import launch
 from flax_modules.parallel.launch import Operand
 from flax_modules.parallel.placement import (
     DEFAULT_AXIS,
@@ -28,6 +28,7 @@ from flax_modules.parallel.placement import (
 )
 from flax_modules.parallel.region import Region, mesh_of
 from pallas_kernels import Implementation
+from pallas_kernels.internal import varying_axes
 
 type Parallel = Literal["vocab", "column", "row"] | None
 
@@ -141,7 +142,7 @@ class _VocabularyLayer(Layer):
         """`x` with the stored number of features, or one device's share of them in the caller's `shard_map`."""
         width, manual = x.shape[-1], region.axis in region.mesh.manual_axes
         if manual and width * axis_size(region.mesh, region.axis) == self.features_padded:
-            if width != self.features or region.axis in collectives.varying_axes(x):
+            if width != self.features or region.axis in varying_axes(x):
                 return x
         elif width != self.features and not (self._table.by_features and width == self.features_padded):
             raise ValueError(f"x has shape {x.shape}; its last axis must have the layer's {self.features} features.")

@@ -1,19 +1,10 @@
 """What the layers do inside a `shard_map`. An axis of None stands for a single device."""
 
-from collections.abc import Iterable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-
-def varying_axes(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).mat.varying
-
-
-def vary(x: jax.Array, axes: Iterable[str]) -> jax.Array:
-    missing = tuple(sorted(set(axes) - varying_axes(x)))
-    return lax.pcast(x, missing, to="varying") if missing else x
+from pallas_kernels.internal import varying_axes
 
 
 def tracks_variance(axis: str) -> bool:

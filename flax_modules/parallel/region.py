@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from flax_modules.layers import products
 from flax_modules.parallel import collectives, launch
 from flax_modules.parallel.launch import Gather, Operand, Spec
 from flax_modules.parallel.placement import Placement, Split, axis_size
+from pallas_kernels.internal import add_bias, vary, varying_axes
 
 
 def mesh_of(*arrays: jax.Array) -> AbstractMesh:
@@ -41,7 +41,7 @@ class Region:
         self._arriving = self._token_layout(launch.explicit_spec(tokens)[: len(self._token_shape)])
         self.token_spec: Spec = tuple(tuple(name for name in names if name != self.axis) for names in self._arriving)
         self.data_axes = sum(self.token_spec, ()) if self._needs_shard_map() else ()
-        self._outer_data_axes = collectives.varying_axes(tokens) - {self.axis}
+        self._outer_data_axes = varying_axes(tokens) - {self.axis}
 
     def features(self, x: jax.Array, width: int, *, split: bool = False) -> Operand:
         """Activations of `width` features, which each device gets whole, or its slice of if `split`."""
@@ -61,7 +61,7 @@ class Region:
 
     def per_token(self, name: str, values: jax.Array) -> Operand:
         """Ids, labels or weights: one constant for each token."""
-        if self.axis in collectives.varying_axes(values):
+        if self.axis in varying_axes(values):
             values = self._gather_tokens(name, values, invariant=True)
         if self.axis not in self.mesh.manual_axes and values.shape != self._token_shape:
             raise ValueError(f"{name} has shape {values.shape}; it must be {self._token_shape}, one for each token.")
@@ -69,7 +69,7 @@ class Region:
 
     def per_request(self, ids: jax.Array) -> Operand:
         """Adapter ids, which may have only the leading token axes."""
-        if self.axis in collectives.varying_axes(ids):
+        if self.axis in varying_axes(ids):
             ids = self._gather_tokens("adapter_ids", ids, invariant=True)
         if self.axis not in self.mesh.manual_axes and ids.shape != self._token_shape[: ids.ndim]:
             raise ValueError(
@@ -108,7 +108,7 @@ class Region:
             return launch.run_here(fn, operands, options)
         # The gradients' sums over the caller's axes belong outside a nested shard_map.
         operands = launch.map_operands(
-            lambda operand: dataclasses.replace(operand, value=collectives.vary(operand.value, self._outer_data_axes)),
+            lambda operand: dataclasses.replace(operand, value=vary(operand.value, self._outer_data_axes)),
             operands,
         )
         return launch.run_on_shards(fn, operands, tuple(options.items()), self.mesh, out_specs)
@@ -163,7 +163,7 @@ class Region:
 
     def _settle_features(self, x: jax.Array, width: int, split: bool) -> jax.Array:
         assert self.axis is not None
-        devices, varies = axis_size(self.mesh, self.axis), self.axis in collectives.varying_axes(x)
+        devices, varies = axis_size(self.mesh, self.axis), self.axis in varying_axes(x)
         if x.shape[-1] * devices == width and (devices > 1 or varies):
             return x if split else collectives.all_gather(x, self.axis, -1, invariant=False)
         if x.shape[-1] != width:
@@ -191,7 +191,7 @@ class Region:
                 f"A parameter of shape {shape} arrived as {value.shape}. Pass parameters to shard_map whole or with "
                 "the specs of nnx.get_partition_spec."
             )
-        return value.shape[dim] != shape[dim] or (devices == 1 and name in collectives.varying_axes(value))
+        return value.shape[dim] != shape[dim] or (devices == 1 and name in varying_axes(value))
 
     def _require_even(self, shape: tuple[int, ...], dim: int, name: str) -> None:
         devices = axis_size(self.mesh, name)
@@ -228,5 +228,5 @@ def _summed(
             bias = collectives.on_first_shard(bias, axis)
         elif axis is not None and scatter_dim == y.ndim - 1:
             bias = collectives.own_slice(bias, axis, 0)
-        y = products.add_bias(y, bias)
+        y = add_bias(y, bias)
     return y[None] if stack else y

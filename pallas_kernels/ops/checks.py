@@ -1,10 +1,16 @@
 """Argument checks that several ops share."""
 
 from collections.abc import Collection
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from pallas_kernels.dispatch import Implementation
+
+GatedActivation = Literal["silu", "gelu_tanh", "gelu_exact"]
+GATED_ACTIVATIONS: tuple[GatedActivation, ...] = get_args(GatedActivation)
 
 _FLOAT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -25,3 +31,16 @@ def require_shape(name: str, array: jax.Array, shape: tuple[int, ...], meaning: 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name}={value!r} is unknown; pass one of {', '.join(map(repr, choices))}.")
+
+
+def require_implementation(implementation: object) -> None:
+    require_choice("implementation", implementation, (None, *get_args(Implementation)))
+
+
+def require_activation(activation: object, names: Collection[str] = GATED_ACTIVATIONS) -> None:
+    if activation == "gelu":
+        raise ValueError(
+            "activation='gelu' is ambiguous, since JAX means the tanh form by it and transformers the exact one; "
+            "pass 'gelu_tanh' or 'gelu_exact'."
+        )
+    require_choice("activation", activation, names)

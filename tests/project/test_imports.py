@@ -62,10 +62,13 @@ RULES = {
     "pallas_kernels needs jax alone": lambda module, name: (
         within(module, "pallas_kernels") and within(name, *PROJECT[1:], "flax", "optax", "orbax", "transformers")
     ),
-    "the other packages use the public pallas_kernels": lambda module, name: (
+    "the other packages use the public pallas_kernels and its internal surface": lambda module, name: (
         not within(module, "pallas_kernels")
         and within(name, *PROJECT)
-        and not (within(name, module.partition(".")[0]) or is_public_api(name))
+        and not (within(name, module.partition(".")[0], "pallas_kernels.internal") or is_public_api(name))
+    ),
+    "the internal surface is for the other packages": lambda module, name: (
+        within(module, "pallas_kernels") and within(name, "pallas_kernels.internal")
     ),
     "kernels do not use ops": lambda module, name: (
         within(module, "pallas_kernels.mosaic") and (within(name, "pallas_kernels.ops") or is_public_api(name))
@@ -96,6 +99,8 @@ def test_the_shipped_packages_keep_the_rule(rule):
     [
         ("pallas_kernels.ops.a", "def f():\n from flax import nnx"),
         ("flax_modules.a", "import pallas_kernels as pk\npk.dispatch.choose()"),
+        ("interop.a", "from pallas_kernels.ops.checks import require_choice"),
+        ("pallas_kernels.ops.a", "from pallas_kernels import internal"),
         ("pallas_kernels.mosaic.a", "from ..ops import checks"),
         ("pallas_kernels.reference.a", "from pallas_kernels import varying"),
         ("pallas_kernels.ops.a", "from jax.experimental import pallas"),

@@ -1,0 +1,15 @@
+"""What `flax_modules` and `interop` share with the ops beyond the public API. It may change in any release."""
+
+# ruff: noqa: F401
+
+from pallas_kernels.device import current_gpu
+from pallas_kernels.ops.bias import add_bias
+from pallas_kernels.ops.checks import (
+    GATED_ACTIVATIONS,
+    GatedActivation,
+    require_activation,
+    require_choice,
+    require_implementation,
+)
+from pallas_kernels.sharding import run_on_shards
+from pallas_kernels.varying import vary, vary_together, varying_axes
