@@ -11,24 +11,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend import core
 
 import pallas_kernels
+from flax_modules.acceleration import obstacles
+from flax_modules.acceleration.obstacles import NotReproducibleError, ProjectionNames
 from flax_modules.layers import arguments
 from flax_modules.layers.mlp import GATED_ACTIVATIONS, PLAIN_ACTIVATIONS, GatedActivation
-
-type ProjectionNames = tuple[str, str, str]
 
 # The two GELUs differ by about ten times this.
 _TOLERANCE = 2e-5
 
 
-class NotReproducibleError(Exception):
-    """Says why a layer must be left as it is."""
-
-
 def gated_activation(module: nnx.Module, names: ProjectionNames) -> GatedActivation:
     """The activation with which the fused op computes what `module` does."""
-    _require_three_linears(module, names)
+    obstacles.require_plain_mlp(module, names)
+    obstacles.named_scopes(type(module).__call__)
+    if len(inspect.signature(module.__call__).parameters) != 1:
+        raise NotReproducibleError("its call takes more than the input")
     # Callers may be under jit, with abstract parameters; the copy's are concrete.
     with jax.ensure_compile_time_eval(), jax.default_matmul_precision("highest"):
         copy, x = _small_copy(module, names)
@@ -45,6 +45,7 @@ def gated_activation(module: nnx.Module, names: ProjectionNames) -> GatedActivat
             if not _agree(_trial(copy, x), expected):
                 raise NotReproducibleError("it computes something else in training than in evaluation")
         _require_same_gradients(copy, names, activation, x)
+    _require_only_arithmetic(copy, x)
     _require_same_dtypes(module, copy, names, x)
     return activation
 
@@ -69,26 +70,6 @@ def fused_call(
         activation=activation,
         implementation=implementation,
     )
-
-
-def _require_three_linears(module: nnx.Module, names: ProjectionNames) -> None:
-    layers: list[Any] = [getattr(module, name, None) for name in names]
-    for name, layer in zip(names, layers, strict=True):
-        if type(layer) is not nnx.Linear:
-            found = "missing" if layer is None else f"a {type(layer).__name__}"
-            raise NotReproducibleError(f"its {name!r} is {found}, not a plain nnx.Linear")
-        defaults = inspect.signature(nnx.Linear.__init__).parameters
-        for option in ("precision", "dot_general", "promote_dtype", "preferred_element_type"):
-            if getattr(layer, option) is not defaults[option].default:
-                raise NotReproducibleError(f"its {name!r} sets {option}")
-    if len({(layer.dtype and jnp.dtype(layer.dtype), layer.kernel.dtype) for layer in layers}) > 1:
-        raise NotReproducibleError("its three layers differ in dtype")
-    # Dropout and the like behave differently in training, which one trial would not show.
-    for path, node in nnx.iter_graph(module):
-        if path and path[0] not in names and isinstance(node, nnx.Module | nnx.Variable | jax.Array):
-            raise NotReproducibleError(f"it also holds {'.'.join(map(str, path))!r}")
-    if len(inspect.signature(module.__call__).parameters) != 1:
-        raise NotReproducibleError("its call takes more than the input")
 
 
 def _small_copy(module: nnx.Module, names: ProjectionNames) -> tuple[nnx.Module, jax.Array]:
@@ -149,6 +130,22 @@ def _require_same_gradients(
         ours, theirs = gradients(formula), gradients(operator.call)
     if not all(map(_agree, ours, theirs)):
         raise NotReproducibleError("its gradients are not those of its formula")
+
+
+def _require_only_arithmetic(copy: nnx.Module, x: jax.Array) -> None:
+    """Equal numbers do not rule out what the caller relies on for memory, accuracy or reports."""
+    graph, state = nnx.split(copy)
+    with _skipping_on_error(), jax.default_matmul_precision(None):
+        pending = [jax.make_jaxpr(lambda state, x: nnx.merge(graph, state)(x))(state, x).jaxpr]
+    for jaxpr in pending:
+        pending.extend(core.subjaxprs(jaxpr))
+        for equation in jaxpr.eqns:
+            if equation.primitive in (core.primitives.remat_p, core.primitives.name_p):
+                raise NotReproducibleError("its call uses jax.checkpoint, or names values for it")
+            if equation.effects:
+                raise NotReproducibleError(f"its call has a side effect, in {equation.primitive}")
+            if equation.params.get("precision") is not None:
+                raise NotReproducibleError("its call sets the precision of a product")
 
 
 def _require_same_dtypes(module: nnx.Module, copy: Any, names: ProjectionNames, x: jax.Array) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,15 +12,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from flax_modules.acceleration import probe
-from flax_modules.acceleration.probe import NotReproducibleError, ProjectionNames
+from flax_modules.acceleration import obstacles, probe
+from flax_modules.acceleration.obstacles import NotReproducibleError, ProjectionNames
 from flax_modules.layers import arguments
 from flax_modules.layers.mlp import GatedActivation
 from flax_modules.layers.norm import RMSNorm
 from pallas_kernels import Implementation
 
 _DEFAULT_NAMES = ("gate_proj", "up_proj", "down_proj")
-_OP_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,7 @@ def accelerate(
     """Swaps, in place, every `nnx.RMSNorm` of `model` and every gated MLP of the given classes for a fused one.
 
     Parameters, their paths and their sharing stay as they are, so checkpoints and optimiser states still fit.
+    A swapped layer that is later wrapped, changed or intercepted runs its stock code, and logs a warning.
 
     Args:
       model: Any NNX module.
@@ -64,12 +65,15 @@ def accelerate(
             if isinstance(module, _SwappedRMSNorm) or isinstance(getattr(module, "_fusion", None), _Fusion):
                 raise NotReproducibleError("it is swapped already")
             if isinstance(module, nnx.RMSNorm):
-                _require_plain_norm(module)
+                if type(module) is not nnx.RMSNorm:
+                    raise NotReproducibleError(f"{type(module).__name__} is a subclass, which may compute otherwise")
+                obstacles.require_plain_norm(module)
                 swaps.append(functools.partial(_swap_norm, module, implementation))
                 report.swapped[path] = "rms_norm"
             elif names is not None:
                 activation = probe.gated_activation(module, names)
-                swaps.append(functools.partial(_swap_mlp, module, _Fusion(names, activation, implementation)))
+                fusion = _Fusion(names, activation, implementation, obstacles.settings(type(module), module, names))
+                swaps.append(functools.partial(_swap_mlp, module, fusion))
                 report.swapped[path] = f"gated_mlp with {activation}"
         except NotReproducibleError as reason:
             report.skipped[path] = str(reason)
@@ -82,9 +86,18 @@ class _SwappedRMSNorm(RMSNorm, nnx.RMSNorm):
     """Keeps the stock formula for the calls that the op does not cover."""
 
     def __call__(self, x: ArrayLike, mask: jax.Array | None = None) -> jax.Array:
-        x, scale = jnp.asarray(x), None if self.scale is None else self.scale[...]
-        covered = x.shape[-1:] == (self.features,) and arguments.activations(x, self.dtype, scale).dtype in _OP_DTYPES
-        return RMSNorm.__call__(self, x) if covered and mask is None else nnx.RMSNorm.__call__(self, x, mask)
+        try:
+            obstacles.require_plain_norm(self)
+            if mask is not None or jnp.shape(x)[-1:] != (self.features,):
+                raise NotReproducibleError("its call has a mask, or another width than the layer's")
+            obstacles.require_op_dtype(
+                arguments.activations(x, self.dtype, None if self.scale is None else self.scale[...]).dtype
+            )
+        except NotReproducibleError as reason:
+            _warn_once("RMSNorm", str(reason))
+        else:
+            return RMSNorm.__call__(self, x)
+        return nnx.RMSNorm.__call__(self, x, mask)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +105,26 @@ class _Fusion:
     names: ProjectionNames
     activation: GatedActivation
     implementation: Implementation | None
+    settings: dict[str, Any] = dataclasses.field(hash=False)
+
+    def prepare(self, cls: Any, module: nnx.Module, *args: Any, **kwargs: Any) -> Callable[[], jax.Array]:
+        """The fused form of one call, if it is still what the stock code of `cls` would compute."""
+        obstacles.require_plain_mlp(module, self.names)
+        if obstacles.settings(cls, module, self.names) != self.settings:
+            raise NotReproducibleError("its attributes or its call have changed since the swap")
+        _, given = inspect.signature(cls.__call__).bind(module, *args, **kwargs).arguments.values()
+        gate, up, down = (getattr(module, name) for name in self.names)
+        x = arguments.activations(given, gate.dtype, gate.kernel[...])
+        obstacles.require_op_dtype(x.dtype)
+        fused = functools.partial(probe.fused_call, x, gate, up, down, self.activation, self.implementation)
+        for scope in obstacles.named_scopes(cls.__call__):
+            fused = scope(fused)
+        return fused
+
+
+@functools.cache
+def _warn_once(layer: str, reason: str) -> None:
+    logging.getLogger("pallas_kernels").warning("An accelerated %s runs its stock code, because %s.", layer, reason)
 
 
 def _projection_names(gated_mlps: Iterable[type] | Mapping[type, ProjectionNames]) -> dict[type, ProjectionNames]:
@@ -104,21 +137,6 @@ def _projection_names(gated_mlps: Iterable[type] | Mapping[type, ProjectionNames
         if isinstance(names, str) or len(set(names)) != 3 or len(names) != 3:
             raise ValueError(f"gated_mlps[{cls.__name__}] is {names!r}; pass three attribute names: gate, up, down.")
     return {cls: (gate, up, down) for cls, (gate, up, down) in classes.items()}
-
-
-def _require_plain_norm(norm: nnx.RMSNorm) -> None:
-    if type(norm) is not nnx.RMSNorm:
-        raise NotReproducibleError(f"{type(norm).__name__} is a subclass, which may compute something else")
-    for option in ("reduction_axes", "feature_axes"):
-        axes = getattr(norm, option)
-        if (tuple(axes) if isinstance(axes, Iterable) else (axes,)) != (-1,):
-            raise NotReproducibleError(f"{option}={axes!r}, and the op works on the last axis alone")
-    if norm.axis_name is not None:
-        raise NotReproducibleError(f"axis_name={norm.axis_name!r} averages over devices")
-    if norm.promote_dtype is not inspect.signature(nnx.RMSNorm.__init__).parameters["promote_dtype"].default:
-        raise NotReproducibleError("it sets promote_dtype")
-    if norm.dtype is not None and jnp.dtype(norm.dtype) not in _OP_DTYPES:
-        raise NotReproducibleError(f"its dtype is {jnp.dtype(norm.dtype)}, not float32, bfloat16 or float16")
 
 
 # Changing an object's class, not the object, keeps every reference to it: in containers, shared, or the model itself.
@@ -139,21 +157,21 @@ def _swapped_class(cls: Any, is_pytree: bool) -> type:
     """A subclass of the user's, so that its other methods and attributes stay."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> jax.Array:
-        _, given = inspect.signature(cls.__call__).bind(self, *args, **kwargs).arguments.values()
-        gate, up, down = (getattr(self, name) for name in self._fusion.names)
-        # A layer wrapped since the swap, in an adapter say, must not be bypassed.
-        if all(type(layer) is nnx.Linear for layer in (gate, up, down)):
-            x = arguments.activations(given, gate.dtype, gate.kernel[...])
-            if x.dtype in _OP_DTYPES:
-                return probe.fused_call(x, gate, up, down, self._fusion.activation, self._fusion.implementation)
-        return cls.__call__(self, given)
+        try:
+            run = self._fusion.prepare(cls, self, *args, **kwargs)
+        except NotReproducibleError as reason:
+            _warn_once(cls.__name__, str(reason))
+            run = functools.partial(cls.__call__, self, *args, **kwargs)
+        return run()
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        # Pickle finds a class by its name, which only the user's has.
-        return _blank_swapped, (cls, is_pytree), *object.__reduce_ex__(self, 2)[2:]
+        usual = tuple(object.__reduce_ex__(self, 2))
+        # Pickle finds a class by its name, which only the user's has. A later subclass must not be dropped.
+        return (_blank_swapped, (cls, is_pytree), *usual[2:]) if type(self) is swapped else usual
 
     members = {"__call__": call, "__reduce_ex__": reduce, "__module__": __name__}
-    return type(cls)(f"Accelerated{cls.__name__}", (cls,), members, pytree=is_pytree)
+    swapped: type = type(cls)(f"Accelerated{cls.__name__}", (cls,), members, pytree=is_pytree)
+    return swapped
 
 
 def _blank_swapped(cls: Any, is_pytree: bool) -> Any:

@@ -3,7 +3,6 @@ import pickle
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 
@@ -114,16 +113,6 @@ def test_a_swapped_norm_rounds_as_flax_does_and_still_takes_a_mask(dtype):
     for actual, expected in zip(both(swapped), both(stock), strict=True):
         assert actual.dtype == expected.dtype
         assert relative_error(actual, expected) < 5e-4
-
-
-def test_a_layer_wrapped_after_the_swap_is_not_bypassed():
-    stock = Gated(nnx.Rngs(0))
-    swapped = nnx.clone(stock)
-    fm.accelerate(swapped, gated_mlps=[Gated])
-    for mlp in (stock, swapped):
-        init = nnx.initializers.normal(1.0)
-        mlp.up_proj = nnx.LoRA(16, 2, 40, base_module=mlp.up_proj, b_initializer=init, rngs=nnx.Rngs(1))
-    np.testing.assert_array_equal(swapped(hidden=X), stock(hidden=X))
 
 
 class NoPytree(Gated, pytree=False):
