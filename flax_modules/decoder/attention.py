@@ -16,6 +16,7 @@ from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer
 from flax_modules.parallel import collectives, launch
 from flax_modules.parallel.placement import axis_size
+from pallas_kernels.internal import current_gpu
 
 type Tables = tuple[jax.Array, jax.Array]
 
@@ -106,8 +107,9 @@ def causal_attention(
         local_window_size=None if window is None else (window - 1, 0),
     )
     if not _cudnn_serves(q):
-        # The CPU lacks the float16 product that JAX asks for here.
-        wide = jnp.float32 if q.dtype == jnp.float16 else q.dtype
+        # JAX names the product's algorithm. The CPU lacks the float16 one, and GPUs before Ampere the bfloat16 one.
+        gpu = current_gpu()
+        wide = jnp.float32 if q.dtype == jnp.float16 or (gpu is not None and gpu.capability < (8, 0)) else q.dtype
         return attend(q.astype(wide), k.astype(wide), v.astype(wide), implementation="xla").astype(q.dtype)
     # JAX differentiates cuDNN's attention only at even lengths. No real token sees one that is added at the end.
     length = q.shape[1]
