@@ -52,7 +52,15 @@ def _with_auto_axes(
 
 def _leave_to_compiler(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
     execute = functools.partial(execute_in_compiler, jax.config.jax_default_matmul_precision)
-    return run_in_passes(call, functools.partial(launch, execute, call, mesh), operands)
+
+    def retyped(array: jax.Array) -> jax.Array:
+        # JAX may skip a reshard that changes only the axes' types on the way to a backward pass.
+        is_explicit = jax.typeof(array).sharding.mesh.explicit_axes
+        return jax.reshard(array, jax.NamedSharding(mesh, jax.P())) if is_explicit else array
+
+    return run_in_passes(
+        call, lambda run, inputs: launch(execute, call, mesh, run, jax.tree.map(retyped, inputs)), operands
+    )
 
 
 def _obstacle(call: Call, mesh: AbstractMesh, operands: Arrays) -> str | None:

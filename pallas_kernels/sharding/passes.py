@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from pallas_kernels.sharding.call import Arrays, Call
+from pallas_kernels.sharding.call import Arrays, Call, as_axes
 from pallas_kernels.sharding.plan import Layout, Plan
 from pallas_kernels.varying import vary, varying_axes
 
@@ -55,6 +55,10 @@ class _Saved(NamedTuple):
 def run_in_passes(call: Call, launch: Launcher, operands: Arrays) -> Arrays:
     # A float16 gradient would underflow before a loss scale reached it.
     gradients_first = not call.results[0] and all(x is None or x.dtype != jnp.float16 for x in operands)
+    if gradients_first:
+        # Where an enclosing shard_map's devices each have their own loss, its cotangent comes before their sum.
+        joined = (as_axes(dict(call.options)[option]) for option, _ in call.named)
+        operands = vary(operands, varying_axes(operands).difference(*joined))
 
     @jax.custom_vjp
     def run(operands: Arrays) -> Arrays:

@@ -72,5 +72,6 @@ def _next_labels(labels: ArrayLike, ignore_index: int) -> ArrayLike:
     sharding = jax.typeof(array).sharding
     if any(sharding.spec):
         # Explicit sharding has no rule for moving values along a split axis, so let the compiler exchange the edges.
-        return jax.sharding.auto_axes(lambda array: shifted(array, jnp), out_sharding=sharding)(array)
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(lambda array: shifted(array, jnp), axes=axes, out_sharding=sharding)(array)
     return shifted(array, jnp)

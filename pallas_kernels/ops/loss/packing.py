@@ -85,6 +85,9 @@ class Packing:
 
         The host waits for the GPU at each branch. A loop of traced length would branch once more after its last
         chunk, and leave the GPU idle while the caller prepares the next program.
+
+        Inside `shard_map`, all that `step` closes over must vary as the tokens do: `vmap` turns the branch into a
+        select, which casts those values but keeps the branch's own casts of them.
         """
         # XLA unrolls a loop of one turn, and may then copy the sums for the branch. A spare turn finds no tokens.
         chunks = max(self.rows // self.chunk, first + 2)

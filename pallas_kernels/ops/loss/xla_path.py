@@ -65,7 +65,7 @@ def recomputed_gradients(
 
     def one_part(countdown: jax.Array, totals: Gradients) -> Gradients:
         # The last part overlaps the one before it, so it goes first: its repeated columns are zero, then overwritten.
-        first_new = (parts - 1 - jnp.int32(countdown)) * width
+        first_new = vary((parts - 1 - jnp.int32(countdown)) * width, varying_axes(x))
         start = jnp.minimum(first_new, head.columns - width)
         part, is_new = head.part(start, width), start + jnp.arange(width, dtype=jnp.int32) >= first_new
 
