@@ -5,9 +5,9 @@ Python Software Foundation, under the PSF License.
 """
 
 import argparse
-import codecs
 import contextlib
 import hashlib
+import json
 import logging
 import math
 import os
@@ -40,24 +40,21 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     "generation_config.json",
 ]
-# UTF-32's marks come first, since one of them starts with one of UTF-16's.
-BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 
 
 def read_text(path: pathlib.Path | None) -> str:
     if path is None:
         return "\n".join(topics.values())
     data = path.read_bytes()
-    encoding = next((name for marks, name in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding := json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = len((data[: error.start].decode(encoding, "replace") + ".").splitlines())
-        raise ValueError(f"{path} is not {encoding.upper()} text, from line {line} on; save it as UTF-8.") from None
-    if "\0" in text:
+        line = len((error.object[: error.start].decode(error.encoding) + ".").splitlines())
+        raise ValueError(
+            f"{path} is not {error.encoding.upper()} text, from line {line} on; save it as UTF-8."
+        ) from None
+    # An encoding that names a byte order was guessed from NULs, not read from a mark.
+    if "\0" in text or encoding.endswith(("-le", "-be")):
         raise ValueError(f"{path} holds NUL characters, so it is binary, or UTF-16 with no mark; save it as UTF-8.")
     # Joining files leaves byte-order marks in the middle too.
     text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", ""))

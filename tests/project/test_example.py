@@ -16,20 +16,10 @@ from flax import nnx
 import flax_modules as fm
 from examples import train
 from tests.project.checkout import ROOT
+from tests.project.example_output import losses, refusal
 from tests.support import kernels
 
 TEXT = "".join(f'Zeile {n}: naïve café, 你好 "{n * n}" <|endoftext|>\n' for n in range(60))
-
-
-def losses(output):
-    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+) +loss (\S+)", output)}
-
-
-def refusal(capsys, *argv):
-    with pytest.raises(SystemExit) as stop:
-        train.main([*map(str, argv)])
-    assert stop.value.code
-    return capsys.readouterr().err
 
 
 @pytest.fixture
@@ -141,7 +131,11 @@ def test_the_text_survives_tokenising_even_where_it_spells_a_special_token():
         (b"", "is empty"),
         (codecs.BOM_UTF8 + b" \r\n", "is empty"),
         ("one\ntwo\ncafé".encode("cp1252"), "is not UTF-8 text, from line 3 on"),
+        ("one\ntwo\n".encode("utf-8-sig") + b"\xe9", "is not UTF-8 text, from line 3 on"),
+        ("one\r\ntwo".encode("utf-16")[:-1], "is not UTF-16-LE text, from line 2 on"),
         ("plain text".encode("utf-16-le"), "holds NUL characters"),
+        (b"a\0 that is no UTF-16", "holds NUL characters"),
+        (b"a later \0", "holds NUL characters"),
         (b"short", "tokens; pass a longer one"),
     ],
 )
