@@ -13,6 +13,7 @@ import math
 import os
 import pathlib
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pydoc_data.topics import topics
@@ -26,7 +27,11 @@ import tokenizers
 from flax import nnx
 from rich import progress
 
+if not __package__:  # run as a script; the wheel leaves `examples` out
+    sys.path[0] = str(pathlib.Path(__file__).resolve().parents[1])
+
 import flax_modules as fm
+from examples import processes
 
 CPU_DEFAULTS = {"batch": 8, "sequence": 64, "dtype": "float32"}
 ACCELERATOR_DEFAULTS = {"batch": 32, "sequence": 256, "dtype": "bfloat16"}
@@ -151,7 +156,10 @@ class Checkpoints:
         import orbax.checkpoint as ocp  # slow, and most runs do without
 
         self.args, self.folder, self.settings = ocp.args, folder, settings
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+        # After a failure in the background, all of several processes would wait 20 minutes for each other.
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=jax.process_count() == 1
+        )
         self.manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     def save(self, step: int, *modules: Any) -> None:
@@ -160,7 +168,9 @@ class Checkpoints:
 
     def restore(self, *modules: Any) -> int:
         """Updates `modules` in place, and returns how many steps they have taken."""
-        if (step := self.manager.latest_step()) is None:
+        step = self.manager.latest_step()
+        processes.require_same({"the newest step in --checkpoints": step})
+        if step is None:
             return 0
         saved = self._read(step, "settings", self.args.JsonRestore())
         for name, value in self.settings.items():
@@ -216,12 +226,14 @@ def train(args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
     print(f"Model: {size / 1e6:.1f}M parameters, {args.dtype}, on {jax.devices()[0].device_kind} {args.mesh or ''}")
 
     done, checkpoints = 0, None
-    if args.checkpoints:
+    if args.checkpoints or jax.process_count() > 1:
         settings = {f"--{name}": getattr(args, name) for name in ("batch", "sequence", "dtype")}
         settings["--lora-rank"] = args.lora_rank
         settings |= {"--learning-rate": rate, "text's digest": hashlib.sha256(tokens.data).hexdigest()[:12]}
         settings |= {"model": repr(model.config), "padded vocabulary": model.embed_tokens.vocab_size_padded}
         settings["--model's checksum"] = int(checksum(model)) if args.model else None
+        processes.require_same(settings)
+    if args.checkpoints:
         checkpoints = Checkpoints(args.checkpoints, settings)
         stack.callback(checkpoints.manager.close)
         if (done := checkpoints.restore(model, optimizer)) > args.steps:
@@ -284,6 +296,10 @@ def mesh_shape(text: str) -> dict[str, int]:
 
 def make_mesh(shape: dict[str, int], batch: int) -> jax.sharding.Mesh:
     count = math.prod(shape.values())
+    if jax.process_count() > 1 and count != jax.device_count():
+        raise ValueError(
+            f"--mesh has {count} devices; it must have all {jax.device_count()} of the processes' devices."
+        )
     if count > jax.device_count():
         raise ValueError(
             f"--mesh needs {count} devices, and there are {jax.device_count()}; JAX_PLATFORMS=cpu simulates them."
@@ -340,19 +356,50 @@ def make_parser() -> argparse.ArgumentParser:
     add("--checkpoints", type=local_path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=count, metavar="STEPS", help=f"with --checkpoints; default: {SAVE_EVERY}")
     add("--export", type=local_path, metavar="FOLDER", help="write the trained model here, for transformers")
+    add("--coordinator", metavar="HOST:PORT", help="run as one of several processes: process 0's address, or auto")
+    add("--processes", type=count, metavar="COUNT", help="with --coordinator: how many run this command")
+    add("--process-id", type=int, metavar="INDEX", help="with --coordinator: which of them this is, from 0")
     return parser
+
+
+def check_processes(args: argparse.Namespace) -> None:
+    """`jax.distributed` would wait five minutes before it reported most of these."""
+    given = (args.processes is not None) + (args.process_id is not None)
+    if args.coordinator is None:
+        if given:
+            raise ValueError("--processes and --process-id have nobody to join; pass --coordinator as well.")
+    elif args.coordinator != "auto":
+        if not (port := re.fullmatch(r"[^/\s]+:(\d+)", args.coordinator)) or not 0 < int(port[1]) < 2**16:
+            raise ValueError(f"--coordinator={args.coordinator} is no address; pass HOST:PORT, or auto.")
+        if given < 2:
+            raise ValueError("--coordinator with an address needs --processes and --process-id; pass both.")
+    if given == 2 and args.process_id not in range(args.processes):
+        raise ValueError(f"--process-id={args.process_id} is out of range; pass 0 to {args.processes - 1}.")
+
+
+def start_jax(args: argparse.Namespace) -> None:
+    check_processes(args)
+    if args.mesh and (args.processes or not args.coordinator):
+        with contextlib.suppress(RuntimeError):  # JAX is running already, with the devices that it has
+            jax.config.update("jax_num_cpu_devices", math.ceil(math.prod(args.mesh.values()) / (args.processes or 1)))
+    if args.coordinator:
+        processes.join(args.coordinator, args.processes, args.process_id)
+    if jax.process_count() > 1:
+        args.mesh = args.mesh or {"data": jax.device_count()}
+    defaults = CPU_DEFAULTS if jax.default_backend() == "cpu" else ACCELERATOR_DEFAULTS
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = make_parser()
     args = parser.parse_args(argv)
-    if args.mesh:
-        with contextlib.suppress(RuntimeError):  # JAX is running already, with the devices that it has
-            jax.config.update("jax_num_cpu_devices", math.prod(args.mesh.values()))
-    parser.set_defaults(**CPU_DEFAULTS if jax.default_backend() == "cpu" else ACCELERATOR_DEFAULTS)
-    args = parser.parse_args(argv)
     try:
-        with contextlib.ExitStack() as stack:
+        start_jax(args)
+        with processes.acting_as_one(), contextlib.ExitStack() as stack:
+            same = {f"--{name}": getattr(args, name) for name in ("mesh", "steps", "remat")}
+            same |= {"--tiled-mlp": args.tiled_mlp, "--save-every": args.save_every}
+            same |= {f"having --{name}": bool(getattr(args, name)) for name in ("model", "checkpoints", "export")}
+            processes.require_same(same)
             check_folders(args)
             if args.mesh:
                 stack.enter_context(jax.set_mesh(make_mesh(args.mesh, args.batch)))
