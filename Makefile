@@ -2,14 +2,14 @@
 VENV ?= .venv
 VERSIONS := scripts/tested-versions.txt
 GPU := $(shell scripts/has-gpu && echo yes)
-PYTEST := "$(VENV)/bin/python" -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
+PYTEST = "$(VENV)/bin/python" -m pytest --numprocesses=logical --maxprocesses=4 --dist=worksteal
 
 ifndef GPU
 # The tests install the CUDA plugin for its compiler, and it would complain of the missing driver.
 export JAX_PLATFORMS := cpu
 endif
 
-.PHONY: train test test-all lint benchmark
+.PHONY: train test test-all test-newest lint benchmark
 
 train: $(VENV)/.has-example
 	"$(VENV)/bin/python" examples/train.py $(ARGS)
@@ -23,6 +23,13 @@ ifdef GPU
 else
 	$(PYTEST) $(SELECTION) $(ARGS)
 endif
+
+# No version is held back here: users install whatever is newest.
+test-newest: override VENV := $(VENV)-newest
+test-newest:
+	scripts/install "$(VENV)" --group test --upgrade
+	"$(VENV)/bin/uv" pip list --python "$(VENV)/bin/python" | grep -E '^(jax|flax|torch|transformers|peft|trl|orbax)'
+	JAX_PLATFORMS=cpu $(PYTEST) -m "lowering or quick or ecosystem" $(ARGS)
 
 lint: $(VENV)/.has-lint
 	"$(VENV)/bin/python" -m ruff check

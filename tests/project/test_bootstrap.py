@@ -119,3 +119,11 @@ def test_on_a_gpu_make_runs_the_cpu_tests_in_a_second_pass(machine, driver, pass
     plan = machine.run(shutil.which("make"), "--dry-run", "-C", ROOT, "test", f"VENV={machine.home.parent}/env").stdout
     assert "--group test" in plan
     assert plan.count("-m pytest") == passes
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_the_newest_job_holds_no_version_back_and_has_its_own_environment(machine):
+    plan = machine.run(shutil.which("make"), "--dry-run", "-C", ROOT, "test-newest", "VENV=env").stdout
+    assert 'scripts/install "env-newest" --group test --upgrade\n' in plan
+    assert '"env-newest/bin/python" -m pytest' in plan
+    assert "make test-newest" in (ROOT / ".ci/run").read_text("utf-8")
