@@ -14,7 +14,9 @@ import transformers
 from flax import nnx
 
 import flax_modules as fm
-from examples import train
+from examples import flags, loading, train
+from examples.text import read_text
+from examples.tokenizing import encode, new_tokenizer
 from tests.project.checkout import ROOT
 from tests.project.example_output import losses, refusal
 from tests.support import kernels
@@ -38,11 +40,11 @@ def test_the_example_learns_says_what_ran_and_exports(capsys, tmp_path):
     assert losses(output)[30] < losses(output)[1] - 1.5
     assert f"cross_entropy runs on {'mosaic' if kernels.on_gpu() else 'xla'}" in output
 
-    model, _, tokens = train.load(train.make_parser().parse_args(["--model", str(tmp_path), "--sequence", "2"]))
-    text = train.read_text(None)
+    model, _, tokens = loading.load(flags.make_parser().parse_args(["--model", str(tmp_path), "--sequence", "2"]))
+    text = read_text(None)
     assert model.config.vocab_size == 4096
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) == tokens.tolist()
-    np.testing.assert_array_equal(tokens, train.encode(train.new_tokenizer(text), text))
+    np.testing.assert_array_equal(tokens, encode(new_tokenizer(text), text))
 
 
 @pytest.mark.cpu
@@ -97,7 +99,7 @@ def test_a_tokenizers_with_another_api_is_named(capsys, monkeypatch):
 
 
 def test_every_path_may_start_at_home():
-    args = train.make_parser().parse_args(["--model=~/a", "--text=~/a", "--checkpoints=~/a", "--export=~/a"])
+    args = flags.make_parser().parse_args(["--model=~/a", "--text=~/a", "--checkpoints=~/a", "--export=~/a"])
     assert {*map(str, (args.model, args.text, args.checkpoints, args.export))} == {os.path.expanduser("~/a")}
 
 
@@ -116,13 +118,13 @@ def test_every_path_may_start_at_home():
 )
 def test_marks_and_line_ends_leave_the_text_as_it_is(data, text_file):
     text_file.write_bytes(data)
-    assert train.read_text(text_file) == TEXT
+    assert read_text(text_file) == TEXT
 
 
 def test_the_text_survives_tokenising_even_where_it_spells_a_special_token():
-    tokenizer = train.new_tokenizer(TEXT)
+    tokenizer = new_tokenizer(TEXT)
     tokenizer.add_special_tokens([tokenizers.AddedToken("<|endoftext|>", special=True)])
-    assert tokenizer.decode(train.encode(tokenizer, TEXT).tolist(), skip_special_tokens=True) == TEXT
+    assert tokenizer.decode(encode(tokenizer, TEXT).tolist(), skip_special_tokens=True) == TEXT
 
 
 @pytest.mark.parametrize(

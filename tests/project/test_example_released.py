@@ -15,6 +15,7 @@ import tarfile
 import pytest
 
 from examples import train
+from examples.flags import make_parser
 from tests.project.checkout import ROOT, SHIPPED
 from tests.project.example_output import losses
 
@@ -74,7 +75,7 @@ def test_every_released_flag_means_what_it_did():
         "--save-every=9": 9,
         "--export=c": pathlib.Path("c"),
     }
-    args = train.make_parser().parse_args(list(flags))
+    args = make_parser().parse_args(list(flags))
     assert {flag: getattr(args, flag[2:].partition("=")[0].replace("-", "_")) for flag in flags} == flags
 
 
