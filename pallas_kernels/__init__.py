@@ -2,6 +2,7 @@
 
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.ops.activation import geglu, relu2, swiglu
+from pallas_kernels.ops.attention.dot_product import dot_product_attention
 from pallas_kernels.ops.lora.gated import lora_gated_mlp
 from pallas_kernels.ops.lora.linear import lora_linear
 from pallas_kernels.ops.loss.causal import causal_lm_loss
@@ -29,6 +30,7 @@ __all__ = [
     "causal_lm_loss",
     "cross_entropy",
     "dequantize_nvfp4",
+    "dot_product_attention",
     "fused_linear_cross_entropy",
     "gated_mlp",
     "geglu",

@@ -34,24 +34,39 @@ def choose(
     if requested not in (None, "mosaic", "xla"):
         raise ValueError(f"{op}: implementation={requested!r} is unknown; pass 'mosaic', 'xla' or None.")
     if requested == "xla":
-        return _report(op, "xla", "requested")
+        return report(op, "xla", "requested")
     # Before looking at the device, which starts JAX's back end: `DecoderConfig` checks its RoPE settings through here.
     if requested is None and xla_wins:
-        return _report(op, "xla", xla_wins)
+        return report(op, "xla", xla_wins)
     gpu = device.current_gpu(*operands)
-    obstacle = _hardware_obstacle(gpu, needs_hopper) or obstacle or _x64_obstacle()
+    obstacle = _kernel_obstacle(gpu, needs_hopper, obstacle)
     if requested == "mosaic":
         if obstacle:
             raise ValueError(
                 f"{op}: implementation='mosaic' cannot run, because {obstacle}. Pass implementation=None or 'xla'."
             )
-        return _report(op, "mosaic", "requested")
+        return report(op, "mosaic", "requested")
     if gpu is None:
-        return _report(op, "xla", "the device is not an NVIDIA GPU")
+        return report(op, "xla", "the device is not an NVIDIA GPU")
     if obstacle:
         _warn_once(op, obstacle)
-        return _report(op, "xla", obstacle)
-    return _report(op, "mosaic", "the kernel serves these arguments on this GPU")
+        return report(op, "xla", obstacle)
+    return report(op, "mosaic", "the kernel serves these arguments on this GPU")
+
+
+def kernel_serves(*operands: object, needs_hopper: bool = False, obstacle: str | None = None) -> bool:
+    """Whether `choose` would pick the kernel by default. Nothing is logged."""
+    gpu = device.current_gpu(*operands)
+    return gpu is not None and not _kernel_obstacle(gpu, needs_hopper, obstacle)
+
+
+def report[Choice: str](op: str, choice: Choice, reason: str) -> Choice:
+    _logger.info("%s runs on %s: %s", op, choice, reason, extra={"op": op, "implementation": choice})
+    return choice
+
+
+def _kernel_obstacle(gpu: device.Gpu | None, needs_hopper: bool, obstacle: str | None) -> str | None:
+    return _hardware_obstacle(gpu, needs_hopper) or obstacle or _x64_obstacle()
 
 
 def _hardware_obstacle(gpu: device.Gpu | None, needs_hopper: bool) -> str | None:
@@ -68,11 +83,6 @@ def _hardware_obstacle(gpu: device.Gpu | None, needs_hopper: bool) -> str | None
 def _x64_obstacle() -> str | None:
     """Python integers would widen beside the kernels' int32 indices."""
     return "jax_enable_x64 is on, and the kernels need it off" if jax.enable_x64.value else None
-
-
-def _report(op: str, choice: Implementation, reason: str) -> Implementation:
-    _logger.info("%s runs on %s: %s", op, choice, reason, extra={"op": op, "implementation": choice})
-    return choice
 
 
 @functools.cache

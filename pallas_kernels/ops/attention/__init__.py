@@ -1,0 +1,1 @@
+"""Attention: the public function, its checks, and the paths that are not kernels."""

@@ -1,0 +1,105 @@
+"""Checks the arguments of `dot_product_attention`."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_kernels.ops import checks
+from pallas_kernels.ops.precision import common_dtype
+from pallas_kernels.scores import Scores
+
+type Window = int | tuple[int | None, int | None]
+
+_LARGEST_ID = np.iinfo(np.int32).max
+
+
+def checked_arrays(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The three arrays in their common dtype."""
+    query, key, value = map(checks.float_array, ("query", "key", "value"), (query, key, value))
+    if query.ndim < 3:
+        raise ValueError(f"query has shape {query.shape}; it must be [..., length, heads, head size].")
+    if key.ndim != query.ndim or key.shape[:-3] != query.shape[:-3] or key.shape[-1] != query.shape[-1]:
+        raise ValueError(
+            f"query has shape {query.shape} and key {key.shape}; both must be [..., length, heads, head size], and "
+            "may differ only in length and heads."
+        )
+    checks.require_shape("value", value, key.shape, "the shape of key")
+    heads, key_heads = query.shape[-2], key.shape[-2]
+    if heads % key_heads if key_heads else heads:
+        raise ValueError(
+            f"query has {heads} heads and key {key_heads}; the former must be a multiple of the latter. "
+            "The layout is [..., length, heads, head size]."
+        )
+    dtype = common_dtype(query.dtype, key.dtype, value.dtype)
+    return query.astype(dtype), key.astype(dtype), value.astype(dtype)
+
+
+def checked_scores(
+    query: jax.Array, key: jax.Array, scale: float | None, is_causal: bool, window: Window | None, softcap: float | None
+) -> Scores:
+    checks.require_choice("is_causal", is_causal, (True, False))
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else _finite("scale", scale)
+    if softcap is not None and (softcap := _finite("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap={softcap!r} must be positive; pass None for no cap.")
+    left, right = _window_sides(window)
+    # A side that hides nothing is open, which more paths can serve.
+    left = None if left is None or left >= query.shape[-3] - 1 else left
+    right = None if right is None or right >= key.shape[-3] - 1 else right
+    return Scores(scale, left, 0 if is_causal else right, softcap)
+
+
+def checked_sinks(sinks: ArrayLike | None, query: jax.Array) -> jax.Array | None:
+    if sinks is None:
+        return None
+    sinks = checks.float_array("sinks", sinks)
+    checks.require_shape("sinks", sinks, query.shape[-2:-1], "one logit for each head of query")
+    return sinks.astype(jnp.float32)
+
+
+def require_one_id_a_token(segment_ids: jax.Array, query: jax.Array, key: jax.Array) -> None:
+    if query.shape[-3] != key.shape[-3]:
+        raise ValueError(
+            f"segment_ids needs queries and keys of one length, and these have {query.shape[-3]} and {key.shape[-3]}; "
+            "pad the shorter, or leave it out."
+        )
+    checks.require_shape("segment_ids", segment_ids, query.shape[:-2], "one id for each token of query")
+
+
+def int32_segment_ids(segment_ids: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
+    """The ids as int32 and, if they are traced and wider, which of them fit. Narrowed, two could become one."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(segment_ids))
+    ids: Any = jnp.asarray(segment_ids) if is_traced or isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"segment_ids has dtype {ids.dtype}; pass integers, with -1 for padding.")
+    if np.can_cast(ids.dtype, np.int32):
+        return jnp.asarray(ids, jnp.int32), None
+    if not is_traced and ids.size and (largest := int(ids.max())) > _LARGEST_ID:
+        raise ValueError(f"segment_ids holds {largest}; number the segments from 0 to {_LARGEST_ID}.")
+    narrow = ids.clip(-1 if ids.dtype.kind == "i" else 0, _LARGEST_ID).astype(np.int32)
+    return jnp.asarray(narrow), ids <= _LARGEST_ID if is_traced else None
+
+
+def _finite(name: str, value: float) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}={value!r} must be a Python number; under jit, make it a static argument.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}={value!r} must be finite.")
+    return float(value)
+
+
+def _window_sides(window: Window | None) -> tuple[int | None, int | None]:
+    sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
+    if len(sides) != 2 or any(isinstance(s, bool) or not isinstance(s, numbers.Integral | None) for s in sides):
+        raise TypeError(
+            f"local_window_size={window!r} must be a Python integer or a pair (left, right) of them; under jit, make "
+            "it a static argument."
+        )
+    left, right = (None if side is None else int(side) for side in sides)
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(f"local_window_size={window!r} is negative; pass None for a side without a limit.")
+    return left, right

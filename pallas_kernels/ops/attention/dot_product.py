@@ -1,0 +1,105 @@
+"""Scaled dot-product attention, with windows, packed documents, a softcap and sinks."""
+
+import math
+from typing import get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from pallas_kernels.ops import checks
+from pallas_kernels.ops.attention import arguments, paths
+from pallas_kernels.ops.attention.arguments import Window
+from pallas_kernels.ops.attention.paths import OP, AttentionImplementation
+from pallas_kernels.scores import Scores
+from pallas_kernels.sharding import run_on_shards
+from pallas_kernels.sharding.call import Axes
+from pallas_kernels.varying import vary_together
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    local_window_size: Window | None = None,
+    segment_ids: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    deterministic: bool = False,
+    implementation: AttentionImplementation | None = None,
+) -> jax.Array:
+    """`softmax(scale * query . key) value` over the keys that each query sees, without storing the scores.
+
+    The result is shaped like `query`, in the common dtype of the three arrays. A query that sees no key gives 0.
+
+    Args:
+      query: `[..., length, heads, head size]`.
+      key: `[..., key length, key heads, head size]`. Consecutive groups of query heads share one key head.
+      value: Like `key`.
+      scale: By default, `head size ** -0.5`.
+      is_causal: Query i sees only the keys j <= i, also where the lengths differ.
+      local_window_size: With `(left, right)`, query i sees only `i - left <= j <= i + right`; None leaves a side
+        open. One integer stands for both. transformers' `sliding_window=W` is `(W - 1, 0)`.
+      segment_ids: Integers, `[..., length]`. A query sees only the keys that have its id. A negative id is padding.
+      softcap: Each scaled score s becomes `softcap * tanh(s / softcap)`.
+      sinks: `[heads]`: a logit that joins each softmax of its head, neither scaled nor capped, and has no value.
+      deterministic: The gradients have the same bits on every run.
+      implementation: "mosaic", "cudnn", "xla", or None for the fastest.
+    """
+    checks.require_choice("implementation", implementation, (None, *get_args(AttentionImplementation)))
+    checks.require_choice("deterministic", deterministic, (True, False))
+    query, key, value = arguments.checked_arrays(query, key, value)
+    ids, id_fits = None, None
+    if segment_ids is not None:
+        ids, id_fits = arguments.int32_segment_ids(segment_ids)
+        arguments.require_one_id_a_token(ids, query, key)
+    output = run_on_shards(
+        OP,
+        _local,
+        "... q n d, ... k m d, ... k m d, ... q, n -> ... q n d",
+        *(query, key, value, ids, arguments.checked_sinks(sinks, query)),
+        whole="q d",
+        named={"n": "head_axes"},
+        group=query.shape[-2] // max(key.shape[-2], 1),
+        scores=arguments.checked_scores(query, key, scale, is_causal, local_window_size, softcap),
+        deterministic=bool(deterministic),
+        implementation=implementation,
+    )
+    return output if id_fits is None else jnp.where(id_fits[..., None, None], output, jnp.nan)
+
+
+def _local(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+    *,
+    group: int,
+    head_axes: Axes | None = None,
+    scores: Scores,
+    deterministic: bool,
+    implementation: AttentionImplementation | None,
+) -> jax.Array:
+    heads, shape, batch = query.shape[-2], query.shape, math.prod(query.shape[:-3])
+    query, key, value, segment_ids, sinks = vary_together((query, key, value, segment_ids, sinks))
+    if head_axes and heads < group * key.shape[-2]:
+        key, value = (_own_key_heads(array, heads, group, head_axes) for array in (key, value))
+    query, key, value = (array.reshape(batch, *array.shape[-3:]) for array in (query, key, value))
+    segment_ids = None if segment_ids is None else segment_ids.reshape(query.shape[:2])
+    with jax.named_scope(OP):
+        output = paths.attend(query, key, value, segment_ids, sinks, scores, deterministic, implementation)
+    return output.reshape(shape)
+
+
+def _own_key_heads(shared: jax.Array, heads: int, group: int, head_axes: Axes) -> jax.Array:
+    """The key heads of this device's `heads` query heads, out of those that it shares with other devices."""
+    own_group = math.gcd(heads, group)
+    first = lax.axis_index(head_axes) * heads
+    chosen = [(first + head) // group % shared.shape[-2] for head in range(0, heads, own_group)]
+    # Slices, since the gradient of a gather adds in no fixed order.
+    return jnp.concatenate([lax.dynamic_slice_in_dim(shared, index, 1, axis=-2) for index in chosen], axis=-2)

@@ -1,0 +1,93 @@
+"""Chooses the path of one call, and differentiates those that give a logsumexp."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal
+
+from pallas_kernels import dispatch
+from pallas_kernels.ops.attention import cudnn_path, xla_path
+from pallas_kernels.ops.wanted import Wanted, values_of
+from pallas_kernels.scores import Scores
+
+OP = "dot_product_attention"
+
+AttentionImplementation = Literal["mosaic", "cudnn", "xla"]
+
+_PASSES = {"xla": xla_path}
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+    scores: Scores,
+    deterministic: bool,
+    requested: AttentionImplementation | None,
+) -> jax.Array:
+    """Attention on one device's `[batch, length, heads, head size]` arrays, which all vary over the same axes."""
+    chosen = _choose(
+        requested, query, scores, cudnn_path.obstacle(query, key, segment_ids, sinks, scores, deterministic)
+    )
+    if not query.size or not key.size:
+        return jnp.zeros_like(query)
+    if chosen == "cudnn":
+        return cudnn_path.attend(query, key, value, scores)
+    return _attend(chosen, scores, deterministic, query, key, value, segment_ids, sinks)
+
+
+def _choose(
+    requested: AttentionImplementation | None, query: jax.Array, scores: Scores, cudnn_obstacle: str | None
+) -> AttentionImplementation:
+    if requested == "cudnn":
+        if cudnn_obstacle:
+            raise ValueError(
+                f"{OP}: implementation='cudnn' cannot run, because {cudnn_obstacle}. Pass implementation=None."
+            )
+        return dispatch.report(OP, "cudnn", "requested")
+    kernel_obstacle = "attention has no kernel"
+    kernel_serves = dispatch.kernel_serves(query, needs_hopper=True, obstacle=kernel_obstacle)
+    if requested is None and not cudnn_obstacle and not (kernel_serves and _kernel_beats_cudnn(query, scores)):
+        return dispatch.report(OP, "cudnn", "it is the fastest path for these arguments on this GPU")
+    return dispatch.choose(OP, requested, query, needs_hopper=True, obstacle=kernel_obstacle)
+
+
+def _kernel_beats_cudnn(query: jax.Array, scores: Scores) -> bool:
+    """Which is the default where both can run."""
+    return False
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _attend(
+    path: str,
+    scores: Scores,
+    deterministic: bool,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    return _PASSES[path].forward(query, key, value, segment_ids, sinks, scores)[0]
+
+
+def _forward(path: str, scores: Scores, deterministic: bool, *primals: CustomVJPPrimal | None) -> tuple:
+    query, key, value, segment_ids, sinks = values_of(primals)
+    output, logsumexp = _PASSES[path].forward(query, key, value, segment_ids, sinks, scores)
+    return output, ((query, key, value, segment_ids, output, logsumexp), sinks, Wanted.of(primals))
+
+
+def _backward(path: str, scores: Scores, deterministic: bool, residuals: tuple, cotangent: jax.Array) -> tuple:
+    saved, sinks, wanted = residuals
+    *gradients, delta = _PASSES[path].backward(*saved, cotangent, scores, deterministic)
+    logsumexp = saved[-1]
+    # A sink takes its share of each row's weight, and its value is 0.
+    d_sinks = None if sinks is None else -(jnp.exp(sinks[None, :, None] - logsumexp) * delta).sum((0, 2))
+    return wanted.cast(*gradients, None, d_sinks)
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,44 @@
+"""Seeded attention problems, and their comparison with the naive formula."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from pallas_kernels.reference import attention as reference
+from tests.support.accuracy import assert_accurate, normal, with_gradients
+
+
+def arrays(length, *, key_length=None, batch=(1,), heads=(2, 1), size=64, dtype=jnp.bfloat16, sinks=False):
+    """Queries, keys, values and, if asked for, sinks."""
+    key_shape = (*batch, length if key_length is None else key_length, heads[1], size)
+    made = normal(0, (*batch, length, heads[0], size), dtype), normal(1, key_shape, dtype), normal(2, key_shape, dtype)
+    return (*made, 1 + normal(3, heads[:1], scale=2)) if sinks else made
+
+
+def runs(*rows):
+    """Segment ids from rows of (id, count) pairs."""
+    return np.array([np.repeat(*zip(*row, strict=True)) for row in rows], np.int32)
+
+
+@functools.cache
+def differentiated(op, **options):
+    """A function of (ids, query, key, value[, sinks]) that gives the output and every gradient."""
+
+    def run(ids, *operands):
+        def attend(query, key, value, sinks=None):
+            return op(query, key, value, segment_ids=ids, sinks=sinks, **options)
+
+        return with_gradients(attend)(*operands)
+
+    return run
+
+
+def check(implementation, operands, ids=None, deterministic=False, **options):
+    """Holds the output and every gradient to the accuracy rule, and returns them."""
+    ours = differentiated(
+        pk.dot_product_attention, implementation=implementation, deterministic=deterministic, **options
+    )
+    naive = differentiated(reference.dot_product_attention, **options)
+    return assert_accurate(ours, naive, ids, *operands, dtype=operands[0].dtype)
