@@ -1,8 +1,11 @@
-"""Every kernel of the package compiles for an H100. A new kernel fails this test until a program here reaches it."""
+"""Every kernel compiles for an H100 without a warning from XLA, and keeps the buffers that it overwrites."""
 
 import ast
+import functools
 import pathlib
+import re
 import traceback
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,71 +20,98 @@ from tests.support.offline import compile_offline
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 
-LAUNCHERS = {"launch", "launch_in_place", "run_blocks", "run_blocks_in_place", "matmul"}
-T, H, F, V = 1024, 512, 1536, 4096
 
-
-def functions_that_launch():
-    """(file, name) of the functions that call a launcher, directly or through a function of their own file."""
-    found = set()
-    for path in pathlib.Path(mosaic.__file__).parent.rglob("*.py"):
-        functions = [node for node in ast.parse(path.read_text("utf-8")).body if isinstance(node, ast.FunctionDef)]
-        launching = set()
-        for _ in functions:
-            launching |= {function.name for function in functions if _callees(function) & (LAUNCHERS | launching)}
-        found |= {(str(path), name) for name in launching}
-    return found
-
-
-def _callees(function):
-    callees = (node.func for node in ast.walk(function) if isinstance(node, ast.Call))
-    return {getattr(callee, "attr", None) or getattr(callee, "id", None) for callee in callees}
-
-
-def lora_mlp(x, gate, up, down, a, b, **options):
-    return pk.lora_gated_mlp(
-        x, gate, up, down, gate_lora_a=a, gate_lora_b=b, down_lora_a=b.T, down_lora_b=a.T, **options
+def loss(**options):
+    return step(
+        pk.fused_linear_cross_entropy, 2, array(1024, 64), array(512, 64), array(1024, dtype=jnp.int32), **options
     )
 
 
-def quantize(op, *shape):
-    return lambda x: op(x, 100.0, implementation="mosaic"), array(*shape)
+def mlp(op, width=128, dtype=jnp.bfloat16, **options):
+    shapes = (256, 64), (64, width), (64, width), (width, 64)
+    return step(op, 4, *(array(*shape, dtype=dtype) for shape in shapes), **options)
 
 
-def every_program():
-    mlp = array(T, H), array(H, F), array(H, F), array(F, H)
-    head = array(T, H), array(V, H), array(T, dtype=jnp.int32)
-    yield programs.norm(T, H)
-    yield programs.add_norm(T, H)
-    yield programs.rope(T, 128, 128, 1)
-    yield programs.gated(pk.swiglu, T, F)
-    yield programs.gated(pk.geglu, T, F)
-    yield step(pk.relu2, 1, array(T, F))
-    yield programs.cross_entropy(T, V)
-    yield step(pk.swiglu_linear, 3, array(T, F), array(T, F), array(F, H))
-    yield step(pk.gated_mlp, 4, *mlp, save_product=False)
-    yield step(pk.gated_mlp, 4, *mlp, save_product=True)
-    # In float32 the products are XLA's, and a row kernel overwrites their results.
-    yield step(pk.gated_mlp, 4, *(array(*operand.shape, dtype=jnp.float32) for operand in mlp))
-    yield step(pk.tiled_gated_mlp, 4, *mlp, num_shards=2)
-    yield step(lora_mlp, 6, *mlp, array(H, 16), array(16, F))
-    yield step(pk.fused_linear_cross_entropy, 2, *head)
-    yield step(pk.fused_linear_cross_entropy, 2, *head, low_memory=True)
-    yield quantize(pk.quantize_nvfp4, T + 1, F + 16)
-    yield quantize(pk.relu2_quantize_nvfp4, T, 2048)
+def lora_mlp(x, *kernels, **options):
+    adapters = {
+        "up_lora_a": x[:8].T,
+        "up_lora_b": kernels[0][:8],
+        "down_lora_a": kernels[2][:, :8],
+        "down_lora_b": x[:8],
+    }
+    return pk.lora_gated_mlp(x, *kernels, **adapters, **options)
 
 
-@pytest.mark.exhaustive
-def test_every_kernel_compiles(monkeypatch):
-    reached, kernel = set(), plgpu.kernel
+def quantize(op, **options):
+    return functools.partial(op, global_scale=1.0, implementation="mosaic", **options), array(256, 1024)
 
-    def record(*args, **kwargs):
-        reached.update((frame.filename, frame.name) for frame in traceback.extract_stack())
-        return kernel(*args, **kwargs)
 
-    monkeypatch.setattr(plgpu, "kernel", record)
-    jax.clear_caches()
-    for program in every_program():
-        compile_offline(*program).assert_kernels_are_healthy()
-    assert len(functions_that_launch()) > len(LAUNCHERS)
-    assert functions_that_launch() - reached == set()
+def in_a_loop(program):
+    """Between slices, which XLA likes to fuse with a kernel."""
+    fn, *shapes = program
+    stacked = jax.tree.map(lambda shape: shape.update(shape=(2, *shape.shape)), shapes)
+    return lambda *arrays: jax.lax.map(lambda some: fn(*some), arrays), *stacked
+
+
+PROGRAMS = {
+    "loss": lambda: loss(chunk_size=256),
+    "loss, recomputed": lambda: loss(low_memory=True),
+    "gated MLP, saving up": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=False)),
+    "gated MLP, saving the product": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=True)),
+    "gated MLP, not fused": lambda: in_a_loop(mlp(pk.gated_mlp, dtype=jnp.float32)),
+    "tiled MLP": lambda: mlp(pk.tiled_gated_mlp, num_shards=4),
+    "LoRA MLP": lambda: mlp(lora_mlp),
+    "norm": lambda: programs.add_norm(256, 128),
+    "activation": lambda: programs.gated(pk.swiglu, 256, 128),
+    "RoPE": lambda: programs.rope(256, 128, 128, 1),
+    "cross-entropy": lambda: programs.cross_entropy(256, 1024),
+    "NVFP4": lambda: quantize(pk.quantize_nvfp4, swizzled=False),
+    "NVFP4, swizzled": lambda: quantize(pk.relu2_quantize_nvfp4),
+}
+
+
+# The loss is the program that XLA has warned of.
+@pytest.mark.parametrize(
+    "name", [name if name == "loss" else pytest.param(name, marks=pytest.mark.exhaustive) for name in PROGRAMS]
+)
+def test_compiles_without_a_warning(name, capfd):
+    build = compile_offline(*PROGRAMS[name]())
+    assert not re.findall(r"^[WEF]\d{4} .*", capfd.readouterr().err, re.MULTILINE)
+    build.assert_kernels_are_healthy()
+    for computation in build.executable.as_text().split("\n\n"):
+        if re.search("mosaic_gpu.*output_to_operand_aliasing", computation):
+            assert not re.match(r"%dynamic.slice.fusion", computation), "the kernel would lose its aliasing"
+
+
+def functions_that_start_kernels():
+    """(file, name) of each function in the folder `mosaic` that leads to `launch`, judged by the names it calls."""
+    calls = {
+        (str(path), function.name): {
+            ast.unparse(node.func).split(".")[-1] for node in ast.walk(function) if isinstance(node, ast.Call)
+        }
+        for path in pathlib.Path(mosaic.__file__).parent.rglob("*.py")
+        for function in ast.parse(path.read_text()).body
+        if isinstance(function, ast.FunctionDef)
+    }
+    found, names = set(), {"launch"}
+    while more := {function for function, called in calls.items() if called & names} - found:
+        found |= more
+        names |= {name for _, name in more}
+    return found
+
+
+def test_the_programs_reach_every_kernel():
+    reached = set()
+
+    def record(*_, out_type=(), **__):
+        reached.update((frame.f_code.co_filename, frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+        return lambda *_: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), out_type)
+
+    # An earlier trace would hide its kernels, and these traces, which hold none, must not serve a later test.
+    traced_apart = jax.make_user_context(False)
+    with mock.patch.object(plgpu, "kernel", record), traced_apart(True):
+        for program in PROGRAMS.values():
+            jax.eval_shape(*program())
+    expected = functions_that_start_kernels()
+    assert len(expected) > len(PROGRAMS)
+    assert not expected - reached, "add a program to PROGRAMS"

@@ -34,7 +34,8 @@ def launch_in_place(body: Callable[..., None], read: Any, overwrite: Any, **kern
     read, overwrite = lax.optimization_barrier((read, overwrite))
     buffers = jax.tree.map(_writable, overwrite)
     outputs = launch(body, read, buffers, **kernel_options)
-    return lax.optimization_barrier(vary((jax.tree.map(jax.freeze, buffers), outputs), axes))
+    # One for each result: XLA would hand a joint barrier the kernel's whole tuple, and warn of that.
+    return jax.tree.map(lax.optimization_barrier, vary((jax.tree.map(jax.freeze, buffers), outputs), axes))
 
 
 def _writable(array: jax.Array) -> jax.Ref:
