@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.mosaic import norm as kernels
 from pallas_kernels.mosaic.rows import merging_vmap
+from pallas_kernels.mosaic.rows import norm as kernels
 from pallas_kernels.ops import checks
 from pallas_kernels.ops.precision import common_dtype
 from pallas_kernels.ops.wanted import Wanted, unless_zero, values_of

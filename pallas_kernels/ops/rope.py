@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.mosaic import rope as kernels
+from pallas_kernels.mosaic.rows import rope as kernels
 from pallas_kernels.ops import checks
 from pallas_kernels.ops.wanted import Wanted, unless_zero, values_of
 from pallas_kernels.sharding import run_on_shards, spans_devices

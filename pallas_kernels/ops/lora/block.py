@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from pallas_kernels.mosaic import gated_mlp as kernels
+from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
 from pallas_kernels.mosaic.matmul import DEPTH, Operands
 from pallas_kernels.ops import activation as rows
 from pallas_kernels.ops.lora.adapters import select

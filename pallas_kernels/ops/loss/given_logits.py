@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.mosaic import logits as kernels
+from pallas_kernels.mosaic.rows import logits as kernels
 from pallas_kernels.ops.checks import float_array
 from pallas_kernels.ops.loss import formulas, results
 from pallas_kernels.ops.loss.formulas import RowSums, Statistics

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.mosaic import loss as kernels
+from pallas_kernels.mosaic.epilogues import loss as kernels
 from pallas_kernels.ops.loss import formulas
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
 from pallas_kernels.ops.loss.head import Gradients, Head, LogitGradient

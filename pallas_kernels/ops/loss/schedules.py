@@ -17,7 +17,7 @@ from jax import lax
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.mosaic.loss import ALIGNMENT
+from pallas_kernels.mosaic.epilogues.loss import ALIGNMENT
 from pallas_kernels.ops.loss import formulas, kernel_path, results, xla_path
 from pallas_kernels.ops.loss.formulas import Statistics
 from pallas_kernels.ops.loss.head import Gradients, Head

@@ -7,7 +7,7 @@ import jax
 from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
-from pallas_kernels.mosaic import gated_mlp as kernels
+from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
 from pallas_kernels.ops import activation as rows
 from pallas_kernels.ops.mlp import products
 from pallas_kernels.ops.mlp.arguments import Weights

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import device, dispatch
 from pallas_kernels.activations import Activation
-from pallas_kernels.mosaic import gated_mlp as kernels
+from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
 from pallas_kernels.ops.mlp.arguments import Weights
 from pallas_kernels.ops.mlp.products import KernelLayout
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import dispatch
 from pallas_kernels import nvfp4_codes as codes
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.mosaic import nvfp4 as kernels
+from pallas_kernels.mosaic.rows import nvfp4 as kernels
 from pallas_kernels.nvfp4_codes import BLOCK
 from pallas_kernels.ops import checks
 from pallas_kernels.ops.nvfp4 import arguments, swizzling

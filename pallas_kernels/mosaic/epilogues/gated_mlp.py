@@ -9,15 +9,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import activations
 from pallas_kernels.activations import Activation
-from pallas_kernels.mosaic.matmul import TILE_COLUMNS, Operands, Schedule, matmul
+from pallas_kernels.mosaic.matmul import TILE_COLUMNS, Operands, matmul
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile
 
 # Token counts are multiples of this.
 TOKEN_MULTIPLE = 8
 
 Kept = Literal["nothing", "gate", "gate and up"]
-
-_SCHEDULE = Schedule()
 
 
 class GateAndUp(NamedTuple):
@@ -71,7 +69,6 @@ def gated_product(
         inputs=layers.padded_biases(),
         out_type=[jax.ShapeDtypeStruct((len(x), layers.width), x.dtype)] * (1 + count),
         rhs_transposed=layers.transposed,
-        schedule=_SCHEDULE,
     )[1]
 
 
@@ -105,7 +102,6 @@ def gradients_from_saved(
         streamed=lambda _, saved: saved,
         out_type=jax.ShapeDtypeStruct(gate.shape, gate.dtype) if with_product else None,
         rhs_transposed=not transposed,
-        schedule=_SCHEDULE,
     )
     return dgate, dup, h
 
@@ -129,7 +125,6 @@ def gradients_from_product(
         overwrite=(gate, h),
         streamed=lambda _, saved: saved,
         rhs_transposed=not transposed,
-        schedule=_SCHEDULE,
     )[0]
 
 
@@ -154,7 +149,6 @@ def gradients_from_input(
         streamed=lambda _, dh: [dh],
         out_type=(like_dh, like_dh if with_product else None),
         rhs_transposed=layers.transposed,
-        schedule=_SCHEDULE,
     )
     return dgate, dup, h
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.mosaic.matmul import TILE_COLUMNS, TILE_ROWS, Schedule, Window, matmul
+from pallas_kernels.mosaic.matmul import TILE_COLUMNS, TILE_ROWS, Window, matmul
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile, across_strip, strip_columns
 
 __all__ = ["TILE_COLUMNS", "TILE_ROWS"]
@@ -18,7 +18,6 @@ ALIGNMENT = STRIP  # of the hidden size and the stored vocabulary
 Store = Literal["nothing", "exponentials", "exponentials times cap slope"]
 
 _LOG2_E = math.log2(math.e)
-_SCHEDULE = Schedule()
 
 
 class Logits(NamedTuple):
@@ -146,7 +145,6 @@ def add_x_gradient(total: jax.Array, gradient: jax.Array, logits: Logits, part: 
         overwrite=total,
         rhs_transposed=logits.class_axis == 1,
         window=Window(rows=part.rows, depth=part.columns, depth_offset=part.start),
-        schedule=_SCHEDULE,
     )[0]
 
 
@@ -170,7 +168,6 @@ def write_weight_gradient(total: jax.Array, gradient: jax.Array, logits: Logits,
         overwrite=total,
         lhs_transposed=True,
         window=extent._replace(depth=part.rows),
-        schedule=_SCHEDULE,
     )[0]
 
 
@@ -256,6 +253,5 @@ def _over_logits(
         inputs=(per_column, jax.tree.map(lambda s: jnp.reshape(s, 1).astype(jnp.int32), scalars)),
         rhs_transposed=logits.class_axis == 0,
         window=window,
-        schedule=_SCHEDULE,
         **options,
     )

@@ -26,22 +26,10 @@ TILE_COLUMNS = 256  # shared equally among the right operands
 DEPTH = 64
 _BLOCK_ROWS = 2 * GROUP_ROWS
 _COPIER = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """How the work is ordered; it never changes the result.
-
-    Attributes:
-      stages: Slots in the ring. Four fill shared memory.
-      band: Tile rows that are walked together, so that their part of the left operand stays in L2.
-      lead: Steps that the first warpgroup runs ahead of the second, so that each has the tensor cores during the
-        other's epilogue.
-    """
-
-    stages: int = 4
-    band: int = 8
-    lead: int = 3
+_STAGES = 4  # slots in the ring, which fill shared memory
+_BAND = 8  # tile rows that are walked together, so that their part of the left operand stays in L2
+# Steps that the first warpgroup runs ahead of the second, so that each has the tensor cores in the other's epilogue.
+_LEAD = 3
 
 
 class Window(NamedTuple):
@@ -78,7 +66,6 @@ def matmul(
     lhs_transposed: bool = False,
     rhs_transposed: bool = False,
     window: Window = Window(),  # noqa: B008
-    schedule: Schedule = Schedule(),
 ) -> tuple[Any, Any]:
     """Multiplies `lhs` by each array in `rhs`, and hands the float32 products to `epilogue` tile by tile.
 
@@ -108,7 +95,7 @@ def matmul(
     bounds = jnp.stack(vary_together(list(traced.values()))).astype(jnp.int32) if traced else None
     fixed = window._replace(**{field: getattr(whole, field) for field in traced})
     extra_steps = 0 if extra is None else extra.lhs.shape[0 if lhs_transposed else 1] // DEPTH
-    plan = _Plan(TILE_COLUMNS // len(rhs), lhs_transposed, rhs_transposed, schedule, extra_steps)
+    plan = _Plan(TILE_COLUMNS // len(rhs), lhs_transposed, rhs_transposed, extra_steps)
     row_tiles, column_tiles, _ = plan.counts(fixed)
     out_leaves, out_tree = jax.tree.flatten(out_type)
 
@@ -157,7 +144,6 @@ class _Plan:
     tile_columns: int
     lhs_transposed: bool
     rhs_transposed: bool
-    schedule: Schedule
     extra_steps: int
 
     def counts(self, window: Any) -> tuple[Any, Any, Any]:
@@ -167,15 +153,14 @@ class _Plan:
         return pl.cdiv(window.rows, TILE_ROWS), pl.cdiv(window.columns, self.tile_columns), steps + self.extra_steps
 
     def scratch(self, dtype: jnp.dtype, operands: int) -> dict[str, Any]:
-        stages = self.schedule.stages
         buffer = functools.partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)
         rhs_shape = (self.tile_columns, DEPTH) if self.rhs_transposed else (DEPTH, self.tile_columns)
         return {
-            "lhs_slots": buffer((stages, 2, GROUP_ROWS, DEPTH)),
-            "rhs_slots": buffer((stages, operands, *rhs_shape)),
+            "lhs_slots": buffer((_STAGES, 2, GROUP_ROWS, DEPTH)),
+            "rhs_slots": buffer((_STAGES, operands, *rhs_shape)),
             "staging": buffer((2, 2, GROUP_ROWS, STRIP)),
-            "filled": plgpu.Barrier(num_arrivals=2 + operands, num_barriers=stages),
-            "drained": plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=2, num_barriers=stages),
+            "filled": plgpu.Barrier(num_arrivals=2 + operands, num_barriers=_STAGES),
+            "drained": plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=2, num_barriers=_STAGES),
             "ahead": plgpu.Barrier(),
         }
 
@@ -195,7 +180,6 @@ class _MainLoop:
 
     def __post_init__(self) -> None:
         self.row_tiles, self.column_tiles, self.steps = self.plan.counts(self.window)
-        self.stages = self.plan.schedule.stages
         self.operands = self.rhs_slots.shape[1]
 
     def copy(self, main: Operands, extra: Operands | None, streams: Sequence[Ref]) -> None:
@@ -204,7 +188,7 @@ class _MainLoop:
 
         def claim(position: Index) -> Index:
             slot = self._slot(position)
-            pl.when(position >= self.stages)(lambda: plgpu.barrier_wait(self.drained.at[slot]))
+            pl.when(position >= _STAGES)(lambda: plgpu.barrier_wait(self.drained.at[slot]))
             return slot
 
         def copy_rows(source: Ref, top: Index, across: Any, slot: Index, transposed: bool) -> None:
@@ -245,7 +229,7 @@ class _MainLoop:
         end = self._for_each_tile(copy_tile)
 
         # A block must not exit while its partner can still signal its barriers.
-        @pl.loop(jnp.maximum(end - self.stages, 0), end)
+        @pl.loop(jnp.maximum(end - _STAGES, 0), end)
         def _(position: Index) -> None:
             plgpu.barrier_wait(self.drained.at[self._slot(position)])
 
@@ -253,7 +237,7 @@ class _MainLoop:
         plgpu.set_max_registers(232, action="increase")
         plan, group = self.plan, lax.axis_index("group")
         # In a short tile the leader could lap the `ahead` barrier.
-        lead = plan.schedule.lead if isinstance(self.steps, int) and self.steps > self.stages else 0
+        lead = _LEAD if isinstance(self.steps, int) and self.steps > _STAGES else 0
 
         def accumulate(position: Index, *accumulators: Ref) -> list[jax.Array]:
             @pl.loop(0, self.steps)
@@ -305,13 +289,13 @@ class _MainLoop:
         grid = (self.row_tiles, self.column_tiles)
 
         def one_tile(turn: Index, position: Index) -> Index:
-            row_tile, column_tile = plgpu.planar_snake(cluster + turn * clusters, grid, 0, self.plan.schedule.band)
+            row_tile, column_tile = plgpu.planar_snake(cluster + turn * clusters, grid, 0, _BAND)
             return visit(row_tile * TILE_ROWS + lax.axis_index("pair") * _BLOCK_ROWS, column_tile, position)
 
         return lax.fori_loop(0, pl.cdiv(grid[0] * grid[1] - cluster, clusters), one_tile, jnp.int32(0))
 
     def _slot(self, position: Index) -> Index:
-        return lax.rem(position, self.stages)
+        return lax.rem(position, _STAGES)
 
     def _release(self, position: Index) -> None:
         plgpu.barrier_arrive(self.drained.at[self._slot(position)])

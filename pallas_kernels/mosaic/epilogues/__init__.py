@@ -1,0 +1,1 @@
+"""What each op does with the accumulator of the main loop."""
