@@ -11,10 +11,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+LINE_END = re.compile(r"\r*\n|\r")
 
-def read_text(path: pathlib.Path | None) -> str:
-    if path is None:
-        return "\n".join(topics.values())
+
+def decode(path: pathlib.Path) -> str:
     data = path.read_bytes()
     try:
         text = data.decode(encoding := json.detect_encoding(data))
@@ -26,8 +26,14 @@ def read_text(path: pathlib.Path | None) -> str:
     # An encoding that names a byte order was guessed from NULs, not read from a mark.
     if "\0" in text or encoding.endswith(("-le", "-be")):
         raise ValueError(f"{path} holds NUL characters, so it is binary, or UTF-16 with no mark; save it as UTF-8.")
+    return text
+
+
+def read_text(path: pathlib.Path | None) -> str:
+    if path is None:
+        return "\n".join(topics.values())
     # Joining files leaves byte-order marks in the middle too.
-    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", ""))
+    text = LINE_END.sub("\n", decode(path).replace("\ufeff", ""))
     if not text.strip():
         raise ValueError(f"{path} is empty; pass a file with text in it.")
     return text

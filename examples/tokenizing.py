@@ -1,5 +1,6 @@
 """Learns a tokenizer or reads a checkpoint's, and turns text into ids."""
 
+import json
 import pathlib
 import re
 
@@ -40,6 +41,18 @@ def pretrained_tokenizer(name: str) -> tokenizers.Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def named_end_token(name: str) -> str | None:
+    """The token with which a checkpoint's tokenizer ends a document, if its files name one."""
+    files = tokenizer_files(name)
+    for file in ("tokenizer_config.json", "special_tokens_map.json"):
+        try:
+            if token := json.loads(files.get(file, b"{}")).get("eos_token"):
+                return token if isinstance(token, str) else token["content"]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"The {file} of --model={name} is damaged: {error!r}") from None
+    return None
 
 
 def encode(tokenizer: tokenizers.Tokenizer, text: str) -> np.ndarray:
