@@ -11,5 +11,6 @@ from pallas_kernels.ops.checks import (
     require_choice,
     require_implementation,
 )
+from pallas_kernels.ops.rope_angles import scaling_keys as rope_scaling_keys
 from pallas_kernels.sharding import run_on_shards
 from pallas_kernels.varying import vary, vary_together, varying_axes

@@ -1,11 +1,19 @@
-"""What reading and writing Hugging Face's folders needs: JSON files, and the packages of the `hub` extra."""
+"""Single files of Hugging Face's folders: JSON and safetensors."""
 
+import contextlib
 import importlib
 import json
+import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_DTYPES = FLOATS | {"F8_E4M3": jnp.float8_e4m3fn, "U8": np.uint8}
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:
@@ -18,15 +26,35 @@ def read_json(path: pathlib.Path) -> dict[str, Any]:
     return entries
 
 
-def write_json(path: pathlib.Path, entries: dict[str, Any]) -> None:
-    text = json.dumps(entries, indent=2, sort_keys=True, ensure_ascii=False, default=_python_value)
-    path.write_text(text + "\n", encoding="utf-8")
+def json_bytes(entries: dict[str, Any]) -> bytes:
+    return (json.dumps(entries, indent=2, sort_keys=True, ensure_ascii=False, default=_python_value) + "\n").encode()
 
 
 def _python_value(value: object) -> Any:
     if not isinstance(value, np.generic | np.ndarray):
         raise TypeError(f"{value!r} cannot be written as JSON; pass numbers, strings, lists and dicts.")
     return value.tolist()
+
+
+def read_tensors(path: str | os.PathLike) -> dict[str, np.ndarray]:
+    """All of a safetensors file. The library's own NumPy reader fails on the float8 scales of NVFP4."""
+    path, tensors = pathlib.Path(path).expanduser(), {}
+    with parsing(path) as safetensors:
+        for name, stored in safetensors.deserialize(path.read_bytes()):
+            if stored["dtype"] not in _DTYPES:
+                raise ValueError(f"{path}: {name} has dtype {stored['dtype']}; it must be one of {', '.join(_DTYPES)}.")
+            tensors[name] = np.frombuffer(stored["data"], _DTYPES[stored["dtype"]]).reshape(stored["shape"])
+    return tensors
+
+
+@contextlib.contextmanager
+def parsing(path: pathlib.Path) -> Iterator[Any]:
+    """Gives the safetensors package, and names `path` in its errors."""
+    safetensors = optional_import("safetensors")
+    try:
+        yield safetensors
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); fetch it again.") from None
 
 
 def optional_import(module: str) -> Any:

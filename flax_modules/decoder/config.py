@@ -21,7 +21,7 @@ FAMILIES_WITH: dict[str, tuple[ModelType, ...]] = {
     "attention_bias": ("llama", "qwen3", "gemma2"),
     "mlp_bias": ("llama",),
     "sliding_window": ("mistral", "qwen2", "qwen3", "gemma2"),
-    "layer_types": ("qwen2", "qwen3", "gemma2"),
+    "layer_types": ("mistral", "qwen2", "qwen3", "gemma2"),
     "query_pre_attn_scalar": ("gemma2",),
     "attn_logit_softcapping": ("gemma2",),
     "final_logit_softcapping": ("gemma2",),
@@ -48,6 +48,7 @@ class DecoderConfig:
       query_pre_attn_scalar: Scores are divided by its square root. None means the head size.
       pad_token_id: Looking this token up gives the table no gradient, as in transformers.
       extras: Other entries of `config.json`, which `save_pretrained` writes back.
+      files: The checkpoint's tokenizer, chat templates and `generation_config.json`, which it writes back too.
     """
 
     vocab_size: int
@@ -73,8 +74,15 @@ class DecoderConfig:
     pad_token_id: int | None = None
     initializer_range: float = 0.02
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False, repr=False)
+    # Not a field, so that `dataclasses.asdict` gives settings that can be logged. `dataclasses.replace` keeps it.
+    files: dataclasses.InitVar[Mapping[str, bytes] | None] = None
 
-    def __post_init__(self) -> None:
+    def __eq__(self, other: object) -> bool:
+        # `jit` returns a model with the configuration that it first saw, so equal ones must have equal files.
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __post_init__(self, files: Mapping[str, bytes] | None) -> None:
+        object.__setattr__(self, "files", dict(files) if files else None)
         arguments.require_choice("model_type", self.model_type, MODEL_TYPES)
         arguments.require_choice("activation", self.activation, GATED_ACTIVATIONS)
         self._check_values()
@@ -95,7 +103,7 @@ class DecoderConfig:
             self._check_layer_types(self.layer_types)
         # A scaling that the op refuses should stop the load, not the first step.
         jax.eval_shape(lambda: self.rope_tables(np.arange(1)))
-        require_full_rotation((self.rope_scaling or {}).get("partial_rotary_factor"))
+        require_full_rotation(self.rope_scaling or {})
 
     @property
     def key_heads(self) -> int:
@@ -123,7 +131,9 @@ class DecoderConfig:
             object.__setattr__(self, name, arguments.positive(name, getattr(self, name)))
         for name in ("rms_norm_eps", "rope_theta", "initializer_range", *given(_OPTIONAL_NUMBERS)):
             value = getattr(self, name)
-            if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+            if not isinstance(value, numbers.Real) or not (
+                0 < float(value) < math.inf or (name == "initializer_range" and value == 0)
+            ):
                 raise ValueError(f"{name}={value!r} must be a positive number.")
             object.__setattr__(self, name, float(value))
         for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
@@ -145,6 +155,7 @@ class DecoderConfig:
             raise ValueError(f"layer_types holds {SLIDING!r}, but sliding_window is None; give the window's size.")
 
 
-def require_full_rotation(share: object) -> None:
-    if share not in (None, 1):
-        raise ValueError(f"partial_rotary_factor={share!r} is not supported; every feature of a head rotates.")
+def require_full_rotation(scaling: Mapping[str, Any]) -> None:
+    share = scaling.get("partial_rotary_factor")
+    if share not in (None, 1) and scaling.get("rope_type", scaling.get("type")) != "proportional":
+        raise ValueError(f"partial_rotary_factor={share!r} is supported only by 'proportional' RoPE.")

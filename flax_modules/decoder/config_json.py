@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from flax_modules.decoder.config import FAMILIES_WITH, FULL, MODEL_TYPES, SLIDING, DecoderConfig, require_full_rotation
+from flax_modules.decoder import rope_json
+from flax_modules.decoder.config import FAMILIES_WITH, FULL, MODEL_TYPES, SLIDING, DecoderConfig
 from flax_modules.layers import arguments
 
+WIDTHS = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
 _ARCHITECTURES = {name: f"{name.capitalize()}ForCausalLM" for name in MODEL_TYPES}
 _ACTIVATIONS = {
     "silu": "silu",
@@ -15,12 +17,16 @@ _ACTIVATIONS = {
     "gelu": "gelu_exact",
     "swish": "silu",
     "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_python": "gelu_exact",
 }
 # What transformers assumes for an entry that the file leaves out, where `DecoderConfig` would assume otherwise.
-_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768}
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
     "gemma2": {
@@ -32,60 +38,66 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "query_pre_attn_scalar": 256,
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
+        "max_position_embeddings": 8192,
     },
 }
-# Each changes what the model computes, or which weights it loads, if it is set.
-_UNSUPPORTED = (
-    "attention_dropout",
-    "quantization_config",
-    "rope_interleaved",
-    "use_bidirectional_attention",
-    "per_layer_config",
-    "transformers_weights",
-)
+# Each changes what the model computes, if it is set.
+_UNSUPPORTED = ("quantization_config", "use_bidirectional_attention", "per_layer_config")
 _FIELDS = {
     field.name: field for field in dataclasses.fields(DecoderConfig) if field.name not in ("activation", "extras")
 }
 # Entries that `to_json` writes afresh, or that would be stale.
 _TRANSLATED = (
     "architectures",
-    "hidden_act",
-    "hidden_activation",
     "rope_parameters",
-    "original_max_position_embeddings",
-    "use_sliding_window",
-    "max_window_layers",
     "dtype",
     "torch_dtype",
     "transformers_version",
+    "transformers_weights",
     "_name_or_path",
 )
 
 
-def from_json(given: Mapping[str, Any]) -> DecoderConfig:
+def require_supported(given: Mapping[str, Any]) -> None:
+    """The checks whose cost does not grow with the sizes that `given` claims."""
     family = given.get("model_type")
     if family not in MODEL_TYPES:
         raise ValueError(f"model_type={family!r} is not supported; the decoder reads {', '.join(MODEL_TYPES)}.")
+    known = _ARCHITECTURES[family], _ARCHITECTURES[family].replace("ForCausalLM", "Model")
+    architectures = given.get("architectures") or known
+    if not {name.lower() for name in known} & {str(name).lower() for name in architectures}:
+        raise ValueError(f"architectures={architectures!r} is not supported; the decoder is a {known[0]}.")
+    for name in _UNSUPPORTED:
+        if given.get(name):
+            raise ValueError(f"{name}={given[name]!r} is not supported; use a checkpoint without it.")
+    if not given.get("is_causal", True):
+        raise ValueError(f"is_causal={given['is_causal']!r} is not supported; no token attends to a later one.")
+    required = [name for name, field in _FIELDS.items() if field.default is dataclasses.MISSING]
+    if missing := [name for name in required if name not in given]:
+        raise ValueError(f"{', '.join(missing)} must be given.")
+    for name in (*required, *(name for name in WIDTHS if given.get(name) is not None)):
+        arguments.positive(name, given[name])
+    _activation(given, family)
+    rope_json.read(_DEFAULTS[family] | dict(given))
+
+
+def from_json(given: Mapping[str, Any]) -> DecoderConfig:
+    """`given` has passed `require_supported`."""
+    family = given["model_type"]
     entries = _DEFAULTS[family] | dict(given)
-    _refuse_unsupported(entries, family)
     # Like transformers, ignore a setting that this family does not have.
-    settings = {
-        name: entries[name] for name in _FIELDS if name in entries and family in FAMILIES_WITH.get(name, [family])
-    }
-    settings |= _rope(entries)
+    settings = {name: entries[name] for name in _fields_of(family) if name in entries}
+    settings["rope_theta"], settings["rope_scaling"], unused = rope_json.read(entries)
+    settings["activation"] = _activation(given, family)
+    extras = _extras(given, family) | ({"rope_scaling": unused} if unused else {})
+    _warn_of_what_is_ignored(given, unused)
     if family.startswith("qwen"):
         arguments.require_choice("use_sliding_window", entries.get("use_sliding_window"), (False, True, None))
         if not entries.get("use_sliding_window"):
             settings["sliding_window"] = None
-    activation = _activation_entry(family)
-    name = entries.get(activation) or ("gelu_pytorch_tanh" if family == "gemma2" else "silu")
-    arguments.require_choice(activation, name, _ACTIVATIONS)
-    settings["activation"] = _ACTIVATIONS[name]
-    if missing := [
-        name for name, field in _FIELDS.items() if field.default is dataclasses.MISSING and name not in given
-    ]:
-        raise ValueError(f"{', '.join(missing)} must be given.")
-    config = DecoderConfig(**settings, extras=_extras(given))
+    if family == "gemma2" and extras.get("hidden_act") == _activation_name(settings["activation"]):
+        del extras["hidden_act"]
+    config = DecoderConfig(**settings, extras=extras)
     if config.layer_types is not None or config.sliding_window is None or family == "mistral":
         return config
     if family != "gemma2" and not isinstance(entries["max_window_layers"], int):
@@ -97,32 +109,52 @@ def from_json(given: Mapping[str, Any]) -> DecoderConfig:
 
 def to_json(config: DecoderConfig, dtype: str) -> dict[str, Any]:
     """Uses the older spellings, which every version of transformers reads."""
-    family = config.model_type
-    entries = {name: getattr(config, name) for name in _FIELDS if family in FAMILIES_WITH.get(name, [family])}
+    family, activation = config.model_type, _activation_name(config.activation)
+    entries = _extras(config.extras, family) | {name: getattr(config, name) for name in _fields_of(family)}
     entries |= {
         "architectures": [_ARCHITECTURES[family]],
         "num_key_value_heads": config.key_heads,
         "head_dim": config.head_size,
-        "rope_scaling": None if config.rope_scaling is None else dict(config.rope_scaling),
-        _activation_entry(family): next(name for name, ours in _ACTIVATIONS.items() if ours == config.activation),
+        _activation_entry(family): activation,
         "torch_dtype": dtype,
+        **rope_json.written(config.rope_scaling, config.extras),
     }
-    if "layer_types" in entries:
-        entries["layer_types"] = [FULL if window is None else SLIDING for window in config.windows]
+    kinds = [FULL if window is None else SLIDING for window in config.windows]
+    if family == "mistral" and config.layer_types is None:
+        del entries["layer_types"]  # with this entry, transformers builds its Ministral
+    elif family in FAMILIES_WITH["layer_types"]:
+        entries["layer_types"] = kinds
     if family.startswith("qwen"):
         entries["use_sliding_window"] = config.sliding_window is not None
+        if config.sliding_window is not None:  # for readers that do not know layer_types
+            entries["max_window_layers"] = [*kinds, SLIDING].index(SLIDING)
     if family == "gemma2":
+        entries.setdefault("hidden_act", activation)  # vLLM and SGLang read both names
         scalar = config.query_pre_attn_scalar or config.head_size
         entries["query_pre_attn_scalar"] = int(scalar) if scalar == int(scalar) else scalar
         # Its Gemma 2 builds a sliding mask even if no layer uses one.
         entries["sliding_window"] = config.sliding_window or _DEFAULTS[family]["sliding_window"]
     _warn_of_what_transformers_refuses(config)
-    return _extras(config.extras) | entries
+    return entries
 
 
-def _extras(entries: Mapping[str, Any]) -> dict[str, Any]:
+def _fields_of(family: str) -> list[str]:
+    return [name for name in _FIELDS if family in FAMILIES_WITH.get(name, [family])]
+
+
+def _extras(entries: Mapping[str, Any], family: str) -> dict[str, Any]:
     """The entries that `DecoderConfig` does not model. A second spelling of one that it does would win over it."""
-    return {name: value for name, value in entries.items() if name not in (*_FIELDS, *_TRANSLATED)}
+    modelled = (*_fields_of(family), *_TRANSLATED, _activation_entry(family))
+    modelled += ("use_sliding_window",) * family.startswith("qwen")
+    return {name: value for name, value in entries.items() if name not in modelled}
+
+
+def _warn_of_what_is_ignored(given: Mapping[str, Any], unused_by_rope: Mapping[str, Any]) -> None:
+    if given.get("attention_dropout"):
+        warnings.warn(f"attention_dropout={given['attention_dropout']} is ignored: there is no dropout.", stacklevel=6)
+    ignored = {name: given[name] for name in ("rope_interleaved",) if given.get(name)} | dict(unused_by_rope)
+    if ignored := {name: value for name, value in ignored.items() if name != "rope_type"}:
+        warnings.warn(f"RoPE ignores {ignored}, as in transformers. Other programs may not.", stacklevel=6)
 
 
 def _warn_of_what_transformers_refuses(config: DecoderConfig) -> None:
@@ -142,32 +174,12 @@ def _activation_entry(family: str) -> str:
     return "hidden_activation" if family == "gemma2" else "hidden_act"
 
 
-def _refuse_unsupported(entries: Mapping[str, Any], family: Any) -> None:
-    architectures = entries.get("architectures") or [_ARCHITECTURES[family]]
-    if _ARCHITECTURES[family].lower() not in [str(name).lower() for name in architectures]:
-        raise ValueError(
-            f"architectures={architectures!r} is not supported; the decoder is a {_ARCHITECTURES[family]}."
-        )
-    for name in _UNSUPPORTED:
-        if entries.get(name):
-            raise ValueError(f"{name}={entries[name]!r} is not supported; use a checkpoint without it.")
-    if not entries.get("is_causal", True):
-        raise ValueError(f"is_causal={entries['is_causal']!r} is not supported; no token attends to a later one.")
-    if family == "mistral" and FULL in (entries.get("layer_types") or ()) and entries["sliding_window"]:
-        raise ValueError("layer_types is not supported for model_type='mistral', whose layers all have one window.")
+def _activation(given: Mapping[str, Any], family: str) -> str:
+    entry = _activation_entry(family)
+    name = given.get(entry) or ("gelu_pytorch_tanh" if family == "gemma2" else "silu")
+    arguments.require_choice(entry, name, _ACTIVATIONS)
+    return _ACTIVATIONS[name]
 
 
-def _rope(entries: Mapping[str, Any]) -> dict[str, Any]:
-    given = entries.get("rope_scaling") or entries.get("rope_parameters") or {}
-    if not isinstance(given, Mapping):
-        raise ValueError(f"The RoPE settings {given!r} must be an object such as {{'rope_type': 'linear', ...}}.")
-    scaling = dict(given)
-    theta = scaling.pop("rope_theta", entries.get("rope_theta", DecoderConfig.rope_theta))
-    require_full_rotation(scaling.pop("partial_rotary_factor", entries.get("partial_rotary_factor")))
-    scheme = scaling.pop("rope_type", scaling.pop("type", "default"))
-    if scheme == "default" and not scaling:
-        return {"rope_theta": theta, "rope_scaling": None}
-    if scheme in ("llama3", "yarn"):
-        context = "original_max_position_embeddings"
-        scaling[context] = entries.get(context) or scaling.get(context) or entries.get("max_position_embeddings")
-    return {"rope_theta": theta, "rope_scaling": {"rope_type": scheme, **scaling}}
+def _activation_name(activation: str) -> str:
+    return next(name for name, ours in _ACTIVATIONS.items() if ours == activation)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_modules.checkpoints import sources
 from flax_modules.decoder import batches, checkpoint
 from flax_modules.decoder.attention import Attention, Tables
 from flax_modules.decoder.config import DecoderConfig
@@ -140,6 +142,10 @@ class Decoder(Layer):
         name_or_folder: str | os.PathLike,
         *,
         revision: str | None = None,
+        subfolder: str | os.PathLike | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike | None = None,
+        local_files_only: bool = False,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         rngs: nnx.Rngs | None = None,
@@ -147,20 +153,30 @@ class Decoder(Layer):
     ) -> Self:
         """Loads a Hugging Face checkpoint onto the context mesh. `options` are the constructor's, such as `dtype`.
 
-        `rngs` draws the adapters, if `lora_rank` asks for any; by default its seed is 0.
+        Args:
+          revision: A branch, tag or commit on the Hub. Every file comes from the one commit that it names.
+          subfolder: Where the checkpoint lies inside the folder or repository.
+          token: As in `huggingface_hub`, like `cache_dir` and `local_files_only`. A folder needs none of them.
+          rngs: Draws the adapters, if `lora_rank` asks for any. By default its seed is 0.
         """
-        source = checkpoint.Source(name_or_folder, revision)
-        config = source.config()
-        model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), **options))
-        model._add_lora(lora_rank, lora_alpha, nnx.Rngs(0) if rngs is None else rngs)
-        source.load_into(model._weights(), tied=config.tie_word_embeddings)
-        return model
+        hub = {"token": token, "cache_dir": cache_dir, "local_files_only": bool(local_files_only)}
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:
-        """Writes `config.json` and safetensors files that transformers loads. Every process must call it."""
+        def build(config: DecoderConfig) -> Self:
+            model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), **options))
+            model._add_lora(lora_rank, lora_alpha, nnx.Rngs(0) if rngs is None else rngs)
+            return model
+
+        return checkpoint.load(sources.opened(name_or_folder, subfolder, revision, **hub), build)
+
+    def save_pretrained(self, folder: str | os.PathLike, *, files: Mapping[str, bytes] | None = None) -> None:
+        """Writes a checkpoint that transformers loads, all of it or none. Every process must call it.
+
+        Args:
+          files: A tokenizer's files, chat templates or `generation_config.json`, by name. They join `config.files`.
+        """
         if lora.adapter_count(self):
             raise ValueError("A checkpoint would lose the adapters; call save_lora, then merge_lora or remove_lora.")
-        checkpoint.save(folder, self.config, self._weights())
+        checkpoint.save(folder, self.config, self._weights(), files or {})
 
     def __call__(
         self, ids: ArrayLike, attention_mask: ArrayLike | None = None, *, adapter_ids: ArrayLike | None = None

@@ -2,17 +2,18 @@
 
 import collections
 import os
+import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from flax_modules.checkpoints import peft_folder
+from flax_modules.checkpoints import peft_folder, processes
 from flax_modules.layers.linear import Linear
 from flax_modules.layers.parameters import Layer
+from flax_modules.lora import base_weights
 from flax_modules.lora.adapter import Adaptable, Adapter, Form, LoraWeights, checked_form
 
 type Source = str | os.PathLike | Mapping[str, LoraWeights]
@@ -46,6 +47,7 @@ def add_lora(
 
 def remove_lora(model: nnx.Module) -> None:
     """Drops every adapter and stack of `model`."""
+    base_weights.require_own(model)
     _replace_adapters(_layers(model), {})
 
 
@@ -61,6 +63,7 @@ def merge_lora(model: nnx.Module) -> None:
     for layer in layers.values():
         layer.kernel.set_value(layer._merged_kernel())
         layer._set_adapter(None)
+    base_weights.forget(model)
 
 
 def export_lora(model: nnx.Module) -> dict[str, LoraWeights]:
@@ -70,14 +73,25 @@ def export_lora(model: nnx.Module) -> dict[str, LoraWeights]:
 
 def save_lora(model: nnx.Module, folder: str | os.PathLike, *, base_model: str | os.PathLike | None = None) -> None:
     """Writes the adapters as a folder that PEFT loads. `base_model` is recorded in it. Every process must call it."""
-    peft_folder.write(folder, export_lora(model), base_model)
+    folder, contents = pathlib.Path(folder).expanduser(), base_weights.with_replaced(model, export_lora(model))
+    base_weights.require_base_of(_adapted(model), folder)
+    others = [_dotted(path) for path, module in nnx.iter_modules(model) if not isinstance(module, Adaptable)]
+    peft_folder.write(folder, contents, [*_layers(model), *others], base_model)
 
 
 def load_lora(model: nnx.Module, source: Source, *, param_dtype: DTypeLike = jnp.float32) -> None:
-    """Replaces the adapters of `model` with the trainable ones of `source`, at their own ranks and alphas."""
+    """Replaces the adapters of `model` with the trainable ones of `source`, at their own ranks and alphas.
+
+    Weights that PEFT trained beside them, such as biases or `modules_to_save`, replace the model's.
+    """
     layers, adapters = _layers(model), {}
-    for name, (a, b, alpha) in _read(layers, source).items():
+    with processes.together(_spans_processes(layers)):
+        contents = _read(model, layers, source)
+    changed = base_weights.changed(model, contents.weights)
+    base_weights.require_own(model, but=contents.weights)
+    for name, (a, b, alpha) in contents.adapters.items():
         adapters[name] = layers[name]._loaded_adapter(name, Form(a.shape[-2], alpha), a, b, param_dtype)
+    base_weights.replace(model, changed, contents)
     _replace_adapters(layers, adapters)
 
 
@@ -94,7 +108,13 @@ def stack_lora(model: nnx.Module, sources: Sequence[Source], *, param_dtype: DTy
     if not sources:
         raise ValueError("sources is empty; pass at least one adapter, or call remove_lora.")
     layers, adapters = _layers(model), {}
-    loaded = [_read(layers, source) for source in sources]
+    base_weights.require_own(model)
+    with processes.together(_spans_processes(layers)):
+        contents = [_read(model, layers, source) for source in sources]
+    for index, each in enumerate(contents):
+        if changed := base_weights.changed(model, each.weights):
+            raise ValueError(f"sources[{index}] replaces {changed[0]}, but a stack shares one base; call load_lora.")
+    loaded = [each.adapters for each in contents]
     for name, layer in layers.items():
         if any(name in weights for weights in loaded):
             a, b = _stacked([weights.get(name) for weights in loaded])
@@ -158,18 +178,21 @@ def _adapted(model: nnx.Module) -> dict[str, Adaptable]:
     return layers
 
 
-def _read(layers: dict[str, Adaptable], source: Source) -> dict[str, LoraWeights]:
-    """The adapters of `source`, checked against `layers`."""
-    if not isinstance(source, Mapping):
-        source, bases = peft_folder.read(source)
-        for name, weight in bases.items():
-            if name in layers and not isinstance(layers[name]._base_weight(), jax.Array):
-                raise ValueError(f"The folder holds a weight of {name} to compare with; call load_weights first.")
-            own = layers[name].export_weights()["weight"] if name in layers else None
-            if own is None or own.shape != weight.shape or not _same_values(own, weight):
-                raise ValueError(f"The folder replaces the weight of {name}; load it with PEFT and merge it there.")
+def _spans_processes(layers: dict[str, Adaptable]) -> bool:
+    return not all(getattr(layer._base_weight(), "is_fully_addressable", True) for layer in layers.values())
+
+
+def _read(model: nnx.Module, layers: dict[str, Adaptable], source: Source) -> peft_folder.Contents:
+    """What `source` holds, its adapters checked against `layers`."""
+    contents = peft_folder.Contents(dict(source), {}, {}) if isinstance(source, Mapping) else peft_folder.read(source)
+    base_weights.require_comparable(model, contents.weights)
     checked = {}
-    for name, weights in source.items():
+    for name, weights in contents.adapters.items():
+        if name == "lm_head" and base_weights.has_tied_head(model):
+            raise ValueError(
+                "The adapter is for lm_head, but this model's head is tied to its embedding, and a tied head takes no "
+                "adapter. Untie the head and merge the adapter with PEFT."
+            )
         if name not in layers:
             raise ValueError(f"The adapter is for {name!r}, which is no layer of model. {_choices(layers)}")
         if not (isinstance(weights, tuple) and len(weights) == 3):
@@ -186,12 +209,7 @@ def _read(layers: dict[str, Adaptable], source: Source) -> dict[str, LoraWeights
         if not (jnp.issubdtype(a.dtype, jnp.floating) and jnp.issubdtype(b.dtype, jnp.floating)):
             raise TypeError(f"The adapter of {_shown(name)} is {a.dtype} and {b.dtype}; pass floating-point values.")
         checked[name] = LoraWeights(a, b, checked_form("", rank, weights[2]).alpha)
-    return checked
-
-
-def _same_values(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether one is the other, or its rounding."""
-    return np.array_equal(first, second.astype(first.dtype)) or np.array_equal(first.astype(second.dtype), second)
+    return contents._replace(adapters=checked)
 
 
 def _stacked(adapters: list[LoraWeights | None]) -> tuple[np.ndarray, np.ndarray]:

@@ -15,16 +15,23 @@ from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.ops import checks
 
-_CONTEXT = "original_max_position_embeddings"
+_CONTEXT, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
 _REQUIRED_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", _CONTEXT),
     "yarn": ("factor", _CONTEXT),
+    "dynamic": ("factor", _LONGEST),
+    "longrope": ("factor", _CONTEXT),
+    "proportional": (),
 }
-_YARN_KEYS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
-# Configurations carry these whatever their scheme; none of them changes the scaling.
-_OTHER_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "max_position_embeddings", _CONTEXT)
+_FURTHER_KEYS = {
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("short_factor", "long_factor", "attention_factor"),
+    "proportional": ("factor",),
+}
+# Configurations carry these whatever their scheme.
+_OTHER_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _LONGEST, _CONTEXT)
 
 
 def rope_tables(
@@ -43,7 +50,7 @@ def rope_tables(
       rotary_dim: How many features of each head rotate.
       theta: The base of the frequencies.
       scaling: A transformers `rope_scaling` or `rope_parameters` dict whose "rope_type" is "default", "linear",
-        "llama3" or "yarn".
+        "llama3", "yarn", "proportional", "dynamic" or "longrope". The last two depend on the largest position.
       implementation: None or "xla". The tables are small, and have no kernel.
     """
     positions = jnp.asarray(positions)
@@ -54,19 +61,44 @@ def rope_tables(
     _require_positive("theta", theta)
     reason = "the tables are too small to gain from a kernel"
     dispatch.choose("rope_tables", implementation, positions, obstacle=reason, xla_wins=reason)
-    frequencies, magnitude = _scaled_frequencies(int(rotary_dim), float(theta), scaling)
-    twice = jnp.asarray(np.tile(frequencies, 2), jnp.float32)
-    angles = positions.astype(jnp.float32)[..., None] * lax.broadcast_to_rank(twice, positions.ndim + 1)
+    positions = positions.astype(jnp.float32)
+    frequencies, magnitude = _scaled_frequencies(int(rotary_dim), float(theta), scaling, positions)
+    twice = jnp.asarray(np.tile(frequencies, 2)) if isinstance(frequencies, np.ndarray) else jnp.tile(frequencies, 2)
+    angles = positions[..., None] * lax.broadcast_to_rank(twice.astype(jnp.float32), positions.ndim + 1)
     return jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude
 
 
-def _scaled_frequencies(rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None) -> tuple[np.ndarray, float]:
+def scaling_keys(scheme: Any) -> tuple[str, ...]:
+    """The keys that `scaling` may hold under this scheme."""
+    checks.require_choice("scaling['rope_type']", scheme, _REQUIRED_KEYS)
+    return tuple(dict.fromkeys((*_REQUIRED_KEYS[scheme], *_FURTHER_KEYS.get(scheme, ()), *_OTHER_KEYS)))
+
+
+def _scaled_frequencies(
+    rotary_dim: int, theta: float, scaling: Mapping[str, Any] | None, positions: jax.Array
+) -> tuple[np.ndarray | jax.Array, float]:
     """Radians per position for each pair, and the factor on both tables."""
-    frequencies = theta ** -(np.arange(0, rotary_dim, 2) / max(rotary_dim, 1))
+    pairs = np.arange(rotary_dim // 2)
+    frequencies = theta ** -(2 * pairs / max(rotary_dim, 1))
     scheme = "default" if scaling is None else _checked_scheme(scaling, theta)
     if scaling is None or scheme == "default":
         return frequencies, 1.0
-    # Each scheme slows some share of every frequency down by the factor.
+    if scheme == "proportional":
+        share, factor = scaling.get("partial_rotary_factor", 1), scaling.get("factor", 1)
+        _require_positive("scaling['factor']", factor)
+        if not isinstance(share, numbers.Real) or not 0 <= float(share) <= 1:
+            raise ValueError(f"scaling['partial_rotary_factor']={share!r} must be a number from 0 to 1.")
+        return frequencies * (pairs < float(share) * rotary_dim // 2) / factor, 1.0
+    if scheme == "dynamic":
+        # Past the trained length the base grows, so that the slowest pair is slowed by `stretch`.
+        stretch = 1 + scaling["factor"] * jnp.maximum(_length(positions) / scaling[_LONGEST] - 1, 0)
+        exponents = -pairs / max(len(pairs) - 1, 1)
+        return frequencies.astype(np.float32) * stretch[None] ** exponents.astype(np.float32), 1.0
+    if scheme == "longrope":
+        short, long = (frequencies / _per_pair(scaling, key, len(pairs)) for key in ("short_factor", "long_factor"))
+        is_long = _length(positions)[None] > scaling[_CONTEXT]
+        return jnp.where(is_long, long.astype(np.float32), short.astype(np.float32)), _longrope_magnitude(scaling)
+    # Each of the others slows some share of every frequency down by the factor.
     slowed, magnitude = np.ones_like(frequencies), 1.0
     if scheme == "llama3":
         turns = frequencies * scaling[_CONTEXT] / (2 * math.pi)
@@ -75,6 +107,25 @@ def _scaled_frequencies(rotary_dim: int, theta: float, scaling: Mapping[str, Any
     elif scheme == "yarn":
         slowed, magnitude = _yarn_ramp(rotary_dim, theta, scaling), _yarn_magnitude(scaling)
     return frequencies * (1 - slowed + slowed / scaling["factor"]), magnitude
+
+
+def _length(positions: jax.Array) -> jax.Array:
+    return lax.stop_gradient(positions).max(initial=0) + 1
+
+
+def _per_pair(scaling: Mapping[str, Any], key: str, count: int) -> np.ndarray:
+    factors: Any = scaling.get(key)
+    if np.shape(factors) != (count,):
+        raise ValueError(f"scaling[{key!r}]={factors!r} must be a list of {count} numbers, one for each pair.")
+    for index, factor in enumerate(factors):
+        _require_positive(f"scaling[{key!r}][{index}]", factor)
+    return np.array(factors, float)
+
+
+def _longrope_magnitude(scaling: Mapping[str, Any]) -> float:
+    if scaling.get("attention_factor") is not None:
+        return float(scaling["attention_factor"])
+    return math.sqrt(1 + math.log(max(scaling["factor"], 1), max(scaling[_CONTEXT], 2)))
 
 
 def _yarn_ramp(rotary_dim: int, theta: float, scaling: Mapping[str, Any]) -> np.ndarray:
@@ -101,11 +152,10 @@ def _checked_scheme(scaling: Mapping[str, Any], theta: float) -> str:
     if not isinstance(scaling, Mapping):
         raise TypeError(f"scaling={scaling!r} must be a dict such as {{'rope_type': 'linear', 'factor': 2.0}}.")
     scheme = scaling.get("rope_type", scaling.get("type"))
-    checks.require_choice("scaling['rope_type']", scheme, _REQUIRED_KEYS)
+    known = scaling_keys(scheme)
     for key in _REQUIRED_KEYS[scheme]:
         _require_positive(f"scaling[{key!r}]", scaling.get(key))
-    known = (*_REQUIRED_KEYS[scheme], *(_YARN_KEYS if scheme == "yarn" else ()))
-    if unknown := [key for key in scaling if key not in (*known, *_OTHER_KEYS)]:
+    if unknown := [key for key in scaling if key not in known]:
         raise ValueError(f"scaling holds {unknown}, which {scheme!r} scaling does not use; it takes {list(known)}.")
     if scaling.get("rope_theta") not in (None, theta):
         raise ValueError(f"scaling['rope_theta']={scaling['rope_theta']!r} but {theta=}; pass that value as theta.")

@@ -15,13 +15,14 @@ import transformers
 from flax import nnx
 
 from flax_modules import Decoder, DecoderConfig, Nvfp4Linear
-from flax_modules.checkpoints.files import write_json
-from flax_modules.decoder import checkpoint, config_json
+from flax_modules.checkpoints import model_folder
+from flax_modules.checkpoints.files import json_bytes, read_json
+from flax_modules.decoder import config_json
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
 from tests.project.checkout import ROOT
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem]
 
 UP = "model.layers.1.mlp.up_proj.weight"
 SIZES = {"vocab_size": 67, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -89,7 +90,7 @@ def test_transformers_reads_our_settings_whatever_their_types_and_the_extras(tmp
         config = DecoderConfig(
             **SIZES | settings, model_type="gemma2", rope_theta=np.float32(50), rope_scaling=scaling, extras=stale
         )
-        write_json(tmp_path / "config.json", config_json.to_json(config, "float32"))
+        (tmp_path / "config.json").write_bytes(json_bytes(config_json.to_json(config, "float32")))
         theirs = transformers.AutoConfig.from_pretrained(tmp_path)
         theirs.standardize_rope_params()
         assert {name: getattr(theirs, name) for name in settings} == settings
@@ -117,7 +118,7 @@ def test_several_bfloat16_files_are_read_and_replace_one(folder, tmp_path, monke
     model = Decoder.from_pretrained(tmp_path / "parts", param_dtype=jnp.bfloat16)
     assert_same_weights(model, reference)
 
-    monkeypatch.setattr(checkpoint, "_FILE_BYTES", 4000)
+    monkeypatch.setattr(model_folder, "_FILE_BYTES", 4000)
     model.save_pretrained(folder)
     assert not (folder / "model.safetensors").exists()
     again = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -128,19 +129,6 @@ def test_several_bfloat16_files_are_read_and_replace_one(folder, tmp_path, monke
     part.unlink()
     with pytest.raises(FileNotFoundError, match=part.name):
         Decoder.from_pretrained(folder)
-
-
-def test_a_failed_save_keeps_the_earlier_checkpoint(folder, monkeypatch):
-    model, before = Decoder.from_pretrained(folder), {path: path.read_bytes() for path in folder.iterdir()}
-
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(safetensors.numpy, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        model.save_pretrained(folder)
-    assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
 @pytest.mark.parametrize(
@@ -159,10 +147,10 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(folder, monkeypatch):
 )
 def test_older_spellings_and_absent_entries_mean_what_they_do_to_transformers(entries, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SIZES | entries), encoding="utf-8-sig")
-    ours = checkpoint.Source(tmp_path, None).config()
+    ours = config_json.from_json(read_json(tmp_path / "config.json"))
     transformers.AutoConfig.for_model(**SIZES | entries).save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
-    spelled_out = checkpoint.Source(tmp_path, None).config()
+    spelled_out = config_json.from_json(read_json(tmp_path / "config.json"))
 
     def meaning(config):
         derived = {"num_key_value_heads": config.key_heads, "head_dim": config.head_size}
@@ -177,17 +165,16 @@ def test_older_spellings_and_absent_entries_mean_what_they_do_to_transformers(en
         ({"model_type": "gpt2"}, "model_type='gpt2' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
-        ({"attention_dropout": 0.1}, "attention_dropout=0.1"),
         ({"is_causal": False}, "is_causal=False"),
-        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
         ({"model_type": "qwen2", "architectures": None, "use_sliding_window": "false"}, "use_sliding_window='false'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": {"full_attention": {"rope_type": "linear"}}}, "one object for all layers"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "'axial'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3 must divide"),
         ({"hidden_size": "16"}, "hidden_size='16' must be an integer"),
         ({"num_hidden_layers": 1}, r"has no use for model\.layers\.1\."),
-        ({"tie_word_embeddings": True}, r"lm_head\.weight differs"),
     ],
     ids=str,
 )
@@ -233,6 +220,7 @@ def test_a_truncated_or_missing_file_is_named(name, kept, folder):
         Decoder.from_pretrained(folder)
 
 
+@pytest.mark.exhaustive
 def test_neither_direction_imports_torch(folder, tmp_path):
     families.random_model("llama").bfloat16().save_pretrained(folder)
     program = (

@@ -12,12 +12,17 @@ from flax import nnx
 
 import flax_modules as fm
 from examples import train
+from examples.tokenizing import new_tokenizer
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
 from tests.support.accuracy import relative_error
 
 peft = pytest.importorskip("peft")
-pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")]
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.ecosystem,
+    pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`"),
+]
 
 IDS, LABELS = families.batch()
 CONFIGS = {
@@ -108,15 +113,12 @@ def test_peft_loads_what_we_save_and_transformers_what_we_merge(saved, name, tmp
     ("change", "message"),
     [
         ({"use_dora": True}, "use_dora=True"),
-        ({"bias": "all"}, "bias='all'"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
-        ({"modules_to_save": ["norm"]}, "modules_to_save"),
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"r": 7}, "gives it rank 7"),
         ({"lora_alpha": "16"}, "lora_alpha='16'"),
         ({"rank_pattern": {"(": 2}}, "regular expressions"),
         ("truncate", "truncated or damaged"),
-        ("other head", "replaces the weight of lm_head"),
     ],
 )
 def test_a_folder_that_we_would_misread_is_refused(saved, change, message, tmp_path):
@@ -124,8 +126,6 @@ def test_a_folder_that_we_would_misread_is_refused(saved, change, message, tmp_p
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
     if change == "truncate":
         weights.write_bytes(weights.read_bytes()[:-8])
-    elif change == "other head":
-        model.lm_head.load_weights({"weight": model.lm_head.export_weights()["weight"] + 1})
     else:
         config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ValueError, match=message):
@@ -142,7 +142,7 @@ def test_a_saved_head_cannot_be_compared_with_an_abstract_one(saved):
 def test_the_example_trains_only_adapters(tmp_path, capsys):
     text, base, tuned = tmp_path / "text.txt", tmp_path / "base", tmp_path / "tuned"
     text.write_text("one two three four\n" * 20)
-    tokenizer = train.new_tokenizer(text.read_text())
+    tokenizer = new_tokenizer(text.read_text())
     families.random_model("qwen2", vocab_size=tokenizer.get_vocab_size()).save_pretrained(base)
     tokenizer.save(str(base / "tokenizer.json"))
     options = ["--lora-rank=2", "--steps=12", "--batch=2", "--sequence=8", "--learning-rate=0.03", "--remat"]

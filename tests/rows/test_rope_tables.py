@@ -7,6 +7,8 @@ import pallas_kernels as pk
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 CONTEXT = {"original_max_position_embeddings": 2048}
 YARN = {"rope_type": "yarn", "factor": 4.0, **CONTEXT}
+PER_PAIR = {"short_factor": np.linspace(1, 2, 32).tolist(), "long_factor": np.linspace(1, 9, 32).tolist()}
+LONGROPE = {"rope_type": "longrope", "factor": 4.0, **PER_PAIR, **CONTEXT}
 
 
 @pytest.mark.cpu
@@ -20,6 +22,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, **CONTEXT}
         YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
         YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
         YARN | {"attention_factor": 1.5},
+        {"rope_type": "dynamic", "factor": 3.0},
+        LONGROPE,
+        LONGROPE | {"attention_factor": 0.9, "original_max_position_embeddings": 9001},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0},
     ],
 )
 def test_matches_transformers_on_packed_positions(scaling):
@@ -27,9 +33,10 @@ def test_matches_transformers_on_packed_positions(scaling):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     parameters = scaling | {"rope_theta": 50000.0}
     config = llama.LlamaConfig(head_dim=64, max_position_embeddings=8192, rope_parameters=parameters)
-    positions = np.array([[0, 1, 2, 0, 1], [300, 0, 4000, 4001, 8191]])
+    positions = np.array([[0, 1, 2, 0, 1], [300, 0, 4000, 4001, 9000]])
     expected = llama.LlamaRotaryEmbedding(config)(torch.zeros(1), torch.from_numpy(positions))
-    actual = jax.jit(lambda p: pk.rope_tables(p, 64, theta=50000.0, scaling=config.rope_parameters))(positions)
+    given = config.rope_parameters | {"max_position_embeddings": 8192}
+    actual = jax.jit(lambda p: pk.rope_tables(p, 64, theta=50000.0, scaling=given))(positions)
     # Both round each frequency to float32, so an angle's last place grows with its position.
     assert np.all(np.abs(np.array(actual) - np.array(expected)) <= 1e-6 + 3e-7 * positions[..., None])
 
@@ -50,7 +57,10 @@ def test_angles_are_float32():
         ({"positions": np.ones(2, np.float16)}, TypeError, "positions has dtype float16"),
         ({"scaling": 2.0}, TypeError, "must be a dict"),
         ({"scaling": {"factor": 2.0}}, ValueError, r"scaling\['rope_type'\]=None"),
-        ({"scaling": {"type": "dynamic", "factor": 2.0}}, ValueError, "'dynamic' is unknown"),
+        ({"scaling": {"type": "axial"}}, ValueError, "'axial' is unknown"),
+        ({"scaling": {"type": "dynamic", "factor": 2.0}}, ValueError, r"\['max_position_embeddings'\]=None"),
+        ({"scaling": LONGROPE}, ValueError, "a list of 4 numbers"),
+        ({"scaling": {"type": "proportional", "partial_rotary_factor": 2}}, ValueError, "from 0 to 1"),
         ({"scaling": LLAMA3}, ValueError, "original_max_position_embeddings"),
         ({"scaling": YARN | {"beta": 3}}, ValueError, r"holds \['beta'\]"),
         ({"scaling": YARN | {"rope_theta": 1e6}}, ValueError, "pass that value as theta"),
