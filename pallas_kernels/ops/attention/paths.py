@@ -83,7 +83,8 @@ def _forward(path: str, scores: Scores, deterministic: bool, *primals: CustomVJP
 
 def _backward(path: str, scores: Scores, deterministic: bool, residuals: tuple, cotangent: jax.Array) -> tuple:
     saved, sinks, wanted = residuals
-    *gradients, delta = _PASSES[path].backward(*saved, cotangent, scores, deterministic)
+    hints = {"query_is_frozen": wanted.dtypes[0] is None} if path == "xla" else {}
+    *gradients, delta = _PASSES[path].backward(*saved, cotangent, scores, deterministic, **hints)
     logsumexp = saved[-1]
     # A sink takes its share of each row's weight, and its value is 0.
     d_sinks = None if sinks is None else -(jnp.exp(sinks[None, :, None] - logsumexp) * delta).sum((0, 2))

@@ -66,7 +66,7 @@ def forward(
     return output[:, :length].reshape(query.shape), logsumexp[..., :length].reshape(batch, heads, length)
 
 
-@functools.partial(jax.jit, static_argnames=("scores", "deterministic"))
+@functools.partial(jax.jit, static_argnames=("scores", "deterministic", "query_is_frozen"))
 def backward(
     query: jax.Array,
     key: jax.Array,
@@ -77,8 +77,13 @@ def backward(
     cotangent: jax.Array,
     scores: Scores,
     deterministic: bool,
+    *,
+    query_is_frozen: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The three gradients, and the row sums of `output * cotangent`, shaped like `logsumexp`."""
+    """The three gradients, and the row sums of `output * cotangent`, shaped like `logsumexp`.
+
+    XLA drops the work for a result that is not used, except for the query's gradient, which both loops carry.
+    """
     del deterministic  # The order of every sum is fixed.
     grid = _Grid(query, key, segment_ids, scores)
     delta = (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
@@ -100,10 +105,12 @@ def backward(
             if scores.softcap is not None:
                 d_logits *= 1 - jnp.square(logits / scores.softcap)
             weights, d_logits = weights.astype(q.dtype), d_logits.astype(q.dtype)
-            d_q = grid.queries.read(d_queries, i) + jnp.moveaxis(_product("bhgqk,bkhd->bhgqd", d_logits, k), 3, 1)
+            if not query_is_frozen:
+                d_q = jnp.moveaxis(_product("bhgqk,bkhd->bhgqd", d_logits, k), 3, 1)
+                d_queries = grid.queries.write(d_queries, grid.queries.read(d_queries, i) + d_q, i)
             d_k += _product("bhgqk,bqhgd->bhkd", d_logits, q)
             d_v += _product("bhgqk,bqhgd->bhkd", weights, d_output)
-            return grid.queries.write(d_queries, d_q, i), d_k, d_v
+            return d_queries, d_k, d_v
 
         zeros = vary(jnp.zeros(k.swapaxes(1, 2).shape, jnp.float32), varying_axes(query))
         d_queries, d_k, d_v = lax.fori_loop(start[j], stop[j], query_block, (gradients[0], zeros, zeros))

@@ -1,0 +1,60 @@
+"""What the XLA path costs, and that it compiles for the GPUs that have no kernel."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_kernels as pk
+from tests.support import offline
+
+pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
+
+
+def shapes(length, dtype=jnp.bfloat16, heads=(8, 2), size=64):
+    query, key = (jax.ShapeDtypeStruct((2, length, count, size), dtype) for count in heads)
+    return query, key, key, jax.ShapeDtypeStruct(heads[:1], jnp.float32), jax.ShapeDtypeStruct((2, length), jnp.int32)
+
+
+def gradients(wanted=(0, 1, 2, 3), implementation="xla", transform=lambda attend: attend):
+    def attend(query, key, value, sinks, ids):
+        options = {"is_causal": True, "softcap": 30.0, "implementation": implementation}
+        return pk.dot_product_attention(query, key, value, segment_ids=ids, sinks=sinks, **options)
+
+    return jax.grad(lambda *operands: transform(attend)(*operands).astype(jnp.float32).sum(), wanted)
+
+
+def compile_for(capability, fn, *operands):
+    return offline.compile_offline(fn, *operands, capability=capability, compiler_options={"xla_gpu_autotune_level": 0})
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [
+        ((7, 5), jnp.bfloat16),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [((7, 5), jnp.float16), ((8, 0), jnp.bfloat16), ((8, 9), jnp.float32), ((10, 0), jnp.bfloat16)]
+        ),
+    ],
+)
+def test_a_long_row_compiles_in_little_scratch(capability, dtype):
+    """One head's scores would take 16 GiB. The limit is six float32 arrays like the queries."""
+    assert compile_for(capability, gradients(), *shapes(65500, dtype)).scratch_mib < 6 * 256
+
+
+@pytest.mark.parametrize("mapped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_scratch_grows_no_faster_than_the_length(mapped):
+    transform = functools.partial(jax.vmap, in_axes=(0, 0, 0, None, 0)) if mapped else lambda attend: attend
+    step = jax.jit(gradients(transform=transform))
+    short, long = (step.lower(*shapes(n)).compile().memory_analysis().temp_size_in_bytes for n in (8192, 81920))
+    assert long <= 10 * short
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("wanted", "products"), [((0,), 5), ((1,), 5), ((2,), 2 + 1), ((3,), 2), ((0, 1, 2), 7)])
+def test_frozen_inputs_cost_no_products(wanted, products):
+    """The gradient of the values alone needs neither the output nor the scores' gradient."""
+    text = jax.jit(gradients(wanted)).lower(*shapes(1024, jnp.float32, size=8)).compile().as_text()
+    assert text.count(" dot(") == products
