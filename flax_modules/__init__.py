@@ -2,6 +2,7 @@
 
 from flax_modules.acceleration.swap import AccelerationReport, accelerate
 from flax_modules.decoder import Decoder, DecoderConfig
+from flax_modules.layers.attention_fn import AttentionFn, SegmentMask
 from flax_modules.layers.linear import Linear, TiledLinear
 from flax_modules.layers.mlp import MLP, GatedMLP
 from flax_modules.layers.norm import RMSNorm
@@ -13,6 +14,7 @@ from flax_modules.lora.manage import add_lora, export_lora, load_lora, merge_lor
 __all__ = [
     "MLP",
     "AccelerationReport",
+    "AttentionFn",
     "Decoder",
     "DecoderConfig",
     "Embedding",
@@ -22,6 +24,7 @@ __all__ = [
     "LoraWeights",
     "Nvfp4Linear",
     "RMSNorm",
+    "SegmentMask",
     "TiledLinear",
     "accelerate",
     "add_lora",
