@@ -26,6 +26,7 @@ def run_on_shards(
     summed: str = "",
     keeps: str = "",
     named: Mapping[str, str] | None = None,
+    follows: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Any:
     """Runs `local(*operands, **options)` on each device's shard, or just calls it where nothing is sharded.
@@ -44,6 +45,8 @@ def run_on_shards(
         backward pass. On an Auto mesh, what is not declared here is computed again.
       named: Maps a dimension, or "...", to the option that takes the mesh axes that split it. `local` then does
         the collectives for it.
+      follows: Maps a dimension to a longer one, whose elements share its own in consecutive groups, as query heads
+        share key heads. It stays split over the first of that one's axes, as far as they divide it.
       **options: Passed on. Hashable ones let calls share a trace.
     """
     mesh = _open_mesh(operands)
@@ -51,6 +54,7 @@ def run_on_shards(
         return warn_if_mesh_is_hidden(op, local(*operands, **options))
     shapes = tuple(None if operand is None else operand.shape for operand in operands)
     meaning: dict[str, Any] = {"whole": whole, "summed": summed, "keeps": keeps, "named": named or {}}
+    meaning["follows"] = follows or {}
     call = describe(op, local, rule, shapes, **meaning, options=options, open_axes=mesh.explicit_axes + mesh.auto_axes)
     _require_varying_types(call, mesh)
     # Under jit, a call made eagerly is one program rather than one for each of its steps.

@@ -30,6 +30,8 @@ class Call:
     summed: frozenset[str]
     # The options that tell the local function which mesh axes split these dimensions.
     named: tuple[tuple[str, Dims], ...]
+    # Dimensions that may be split only as another is, with that one.
+    follows: tuple[tuple[str, str], ...]
     # The operand that is added to the first result, after any sum over shards.
     addend: int | None
 
@@ -52,6 +54,7 @@ def describe(
     summed: str,
     keeps: str,
     named: Mapping[str, str],
+    follows: Mapping[str, str],
     options: Mapping[str, Any],
     open_axes: Collection[Hashable],
 ) -> Call:
@@ -80,7 +83,7 @@ def describe(
     for option in named.values():
         options[option] = tuple(axis for axis in as_axes(options.get(option)) if axis not in open_axes) or None
     named_dims = tuple((option, tokens if dim == TOKENS else (dim,)) for dim, option in named.items())
-    accounted_for = set(summed.split()).union(*results, *(dims for _, dims in named_dims))
+    accounted_for = set(summed.split()).union(follows, *results, *(dims for _, dims in named_dims))
     return Call(
         op=op,
         local=local,
@@ -94,6 +97,7 @@ def describe(
         splittable=frozenset(accounted_for - {"_", *whole.split()}),
         summed=frozenset(summed.split()),
         named=named_dims,
+        follows=tuple(follows.items()),
         addend=next((i for i, entry in enumerate(inputs) if entry.startswith("+")), None),
     )
 

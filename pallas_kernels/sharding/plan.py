@@ -164,13 +164,16 @@ def make_plan(call: Call, given: Sequence[Layout], axis_sizes: Mapping[Hashable,
         claim for dims, layout in zip(call.operands, given, strict=True) for claim in zip(dims, layout, strict=True)
     ]
     parallel = {axis for dim, axes in claims if dim in call.contracted for axis in axes}
-    sizes = dict(call.sizes)
+    sizes, leaders = dict(call.sizes), dict(call.follows)
     split: dict[str, Axes] = {}
     for dim, axes in claims:
         if dim not in call.splittable or dim in split:
             continue
         taken = set().union(*split.values(), parallel if dim in call.tokens[1:] else ())
         free = tuple(axis for axis in axes if axis not in taken)
+        if dim in leaders:
+            leading = split.get(leaders[dim], ())
+            free = tuple(axis for i, axis in enumerate(axes) if axes[: i + 1] == leading[: i + 1])
         # The compiler may split a dimension of an Auto mesh unevenly.
         while sizes[dim] % math.prod(axis_sizes[axis] for axis in free):
             free = free[:-1]

@@ -64,6 +64,7 @@ def dot_product_attention(
         *(query, key, value, ids, arguments.checked_sinks(sinks, query)),
         whole="q d",
         named={"n": "head_axes"},
+        follows={"m": "n"},
         group=query.shape[-2] // max(key.shape[-2], 1),
         scores=arguments.checked_scores(query, key, scale, is_causal, local_window_size, softcap),
         deterministic=bool(deterministic),

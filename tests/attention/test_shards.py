@@ -1,0 +1,96 @@
+"""Batch and heads split over a mesh."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import pallas_kernels as pk
+from pallas_kernels.reference import attention as reference
+from tests.attention.problems import arrays, runs
+from tests.sharding.meshes import check, make_mesh, on_both_axis_types
+from tests.support.collectives import collectives, summary
+
+pytestmark = pytest.mark.cpu
+
+IDS = runs([(0, 2), (1, 4)], [(-1, 1), (0, 5)])
+ROWS = P("data")
+HEADS = P("data", None, "model")
+
+
+def packed(op, query, key, value, sinks, ids, **options):
+    return op(query, key, value, sinks=sinks, segment_ids=ids, is_causal=True, **options)
+
+
+ours = functools.partial(packed, pk.dot_product_attention)
+naive = functools.partial(packed, reference.dot_product_attention)
+
+
+def operands(heads, dtype=jnp.float32):
+    return *arrays(6, batch=(2,), heads=heads, size=4, dtype=dtype, sinks=True), IDS
+
+
+@on_both_axis_types
+@pytest.mark.parametrize(
+    ("heads", "key_spec"),
+    [
+        ((8, 4), HEADS),
+        ((12, 3), ROWS),
+        *(pytest.param(heads, ROWS, marks=pytest.mark.exhaustive) for heads in [(8, 2), (4, 1), (8, 8), (24, 6)]),
+    ],
+)
+def test_nothing_is_gathered(heads, key_spec, kind, caplog):
+    """Devices that share key heads sum their gradients. The sinks' gradient is summed over the batch."""
+    specs = HEADS, key_spec, key_spec, P("model"), ROWS
+    found = summary(collectives(check(make_mesh(kind), ours, naive, operands(heads), specs)))
+    shared = [6 * heads[1] * 4] * 2 if key_spec == ROWS else []
+    assert found == [("all-reduce", size) for size in [heads[0] // 4, *shared]]
+    assert "gathers" not in caplog.text
+
+
+@on_both_axis_types
+@pytest.mark.exhaustive
+def test_key_heads_split_over_the_first_of_two_axes(kind):
+    both, first = P(None, None, ("data", "model")), P(None, None, "data")
+    specs = both, first, first, P(("data", "model")), P()
+    found = collectives(check(make_mesh(kind), ours, naive, operands((16, 4)), specs))
+    assert summary(found) == [("all-reduce", 2 * 6 * 2 * 4)] * 2
+
+
+@pytest.mark.exhaustive
+@on_both_axis_types
+def test_a_split_sequence_is_gathered_with_a_warning(kind, caplog):
+    specs = *(P(None, "data"),) * 3, P(), P(None, "data")
+    check(make_mesh(kind), ours, naive, operands((2, 1)), specs)
+    assert "dot_product_attention gathers dimension 1" in caplog.text
+
+
+def test_inside_shard_map(implementation):
+    """The one key head and the ids are the same on both devices, and vary there only through the queries."""
+    mesh, split = make_mesh("explicit", (2,), ("model",)), P(None, None, "model")
+    specs = split, P(), P(), P("model"), P()
+    local = jax.shard_map(functools.partial(ours, implementation=implementation), in_specs=specs, out_specs=split)
+    check(mesh, local, naive, operands((2, 1), jnp.bfloat16), specs)
+
+
+@pytest.mark.exhaustive
+@on_both_axis_types
+def test_under_vmap_and_a_shard_map_that_leaves_the_heads_open(kind):
+    def mapped(attend):
+        return jax.vmap(attend, in_axes=(0, 0, 0, None, 0))
+
+    local = jax.shard_map(mapped(ours), in_specs=(ROWS, ROWS, ROWS, P(), ROWS), out_specs=ROWS, axis_names={"data"})
+    check(make_mesh(kind), local, mapped(naive), operands((8, 2)), (HEADS, ROWS, ROWS, P("model"), ROWS))
+
+
+@on_both_axis_types
+def test_documents_do_not_leak(kind):
+    values = np.broadcast_to(np.arange(1, 5, dtype=np.float32)[:, None, None], (2, 4, 4, 1))
+    with jax.set_mesh(make_mesh(kind)):
+        values, ids = jax.device_put((values, runs(*[[(0, 2), (1, 2)]] * 2)), (HEADS, ROWS))
+        output = pk.dot_product_attention(0 * values, values, values, is_causal=True, segment_ids=ids)
+    assert output.sharding.is_equivalent_to(values.sharding, 4)
+    assert (np.asarray(output) == np.array([1, 1.5, 3, 3.5])[:, None, None]).all()
