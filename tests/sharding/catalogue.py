@@ -1,14 +1,18 @@
-"""Every op with its formula, its inputs in the usual layouts, and the collectives that each layout calls for."""
+"""Every op with its formula, its inputs in the usual layouts, and the collectives that each layout calls for.
+
+The transform, sharding and parity tests all run over these cases, so one case gives a new op all three.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import loss, mlp, rows
+from pallas_kernels.reference import attention, lora, loss, mlp, rows
 from tests.support.accuracy import normal
 
 # Every mesh of the tests divides these.
@@ -23,6 +27,12 @@ HEAD, HEAD_BIAS, LOGITS = normal(11, (V, H), scale=0.5), normal(12, (V,)), norma
 QUERIES, KEYS = normal(14, (B, S, HEADS, D)), normal(15, (B, S, 1, D))
 _ANGLES = np.tile(np.asarray(normal(16, (S, D // 2))), 2)
 TABLES = np.cos(_ANGLES), np.sin(_ANGLES)
+POSITIONS = np.arange(B * S, dtype=np.int32).reshape(B, S) % 31
+RANK = 2
+UP_FACTORS, DOWN_FACTORS = (
+    (normal(18 + m, (m, RANK), scale=0.3), normal(19 + n, (RANK, n))) for m, n in [(H, F), (F, H)]
+)
+HEAD_FACTORS = normal(20, (RANK, H), scale=0.3), normal(21, (V, RANK))
 
 _random = np.random.default_rng(17)
 # Each sequence ignores another share of its tokens, the first one all of them.
@@ -49,7 +59,8 @@ def scatter(*sizes):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    op: Callable
+    # `call(ops, *arrays, **options)`, where `ops` is `pallas_kernels` or its counterpart in PyTorch.
+    call: Callable
     naive: Callable
     arrays: tuple
     specs: tuple
@@ -59,9 +70,21 @@ class Case:
     # Losses also sum per-token vectors and scalars, of up to this many elements.
     small: int = 0
 
+    @functools.cached_property
+    def op(self):
+        return functools.partial(self.call, pk)
 
-def with_biases(op):
-    return lambda *a, **options: op(*a[:4], gate_bias=a[4], up_bias=a[5], down_bias=a[6], **options)
+
+def call(name, *keywords, **fixed):
+    """A call of the op `name` that passes its last arrays by `keywords`."""
+
+    def run(ops, *arrays, **options):
+        count = len(arrays) - len(keywords)
+        return getattr(ops, name)(
+            *arrays[:count], **dict(zip(keywords, arrays[count:], strict=True)), **fixed | options
+        )
+
+    return run
 
 
 def fused_loss(x, weight, labels, bias=None, **options):
@@ -80,6 +103,31 @@ def _naive_causal_loss(x, weight, labels):
     return naive_loss(x[:, :-1], weight, labels[:, 1:])
 
 
+def _naive_lora_loss(x, weight, labels, a, b, **options):
+    return naive_loss(x, weight + b @ a, labels, **options)
+
+
+def _naive_tables(positions):
+    angles = jnp.tile(positions[..., None] * 100.0 ** (-np.arange(0, H, 2) / H), 2)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def _through_nvfp4(x, global_scale):
+    """The codes are chosen in float32, whatever the precision of the rest."""
+    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, 16) * jnp.float32(global_scale)
+    scales = jnp.minimum(abs(blocks).max(-1, keepdims=True) / 6, 448).astype(jnp.float8_e4m3fn).astype(jnp.float32)
+    codes = jnp.where(scales > 0, jnp.clip(blocks / scales, -6, 6), 0).astype(jnp.float4_e2m1fn)
+    return (codes.astype(x.dtype) * scales / global_scale).reshape(x.shape)
+
+
+def _round_trip(name):
+    return lambda ops, x: ops.dequantize_nvfp4(getattr(ops, name)(x, 100.0, swizzled=False))
+
+
+def _nvfp4_linear(ops, x, weight):
+    return ops.nvfp4_linear(x, ops.quantize_nvfp4(weight, 900.0, swizzled=False), global_scale=100.0)
+
+
 def _naive_rotary(q, k, cos, sin):
     return rows.rope(q, cos, sin), rows.rope(k, cos, sin)
 
@@ -91,73 +139,107 @@ def _tokenwise(x, kernel):
 _N = B * S // 2  # tokens in a data shard
 _W, _T = H * F // 4, V * H // 4  # one kernel's shard, and the head's
 _PER_TOKEN = 2 * _N
-_tiled_mlp = functools.partial(pk.tiled_gated_mlp, num_shards=4)
+_LOSS = "fused_linear_cross_entropy"
+_LORA_MLP = call(
+    "lora_gated_mlp", "gate_kernel", "up_kernel", "down_kernel", "up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b"
+)
 _FSDP_MLP = gather(_W, _W, _W) + scatter(*[_W // 2] * 3) + reduce(_N * H, _N * H)
 
 CASES = {
-    "rms_norm": Case(pk.rms_norm, rows.rms_norm, (X, SCALE), (SEQUENCE, P()), reduce(H)),
+    "rms_norm": Case(call("rms_norm"), rows.rms_norm, (X, SCALE), (SEQUENCE, P()), reduce(H)),
     "add_rms_norm, FSDP": Case(
-        pk.add_rms_norm, rows.add_rms_norm, (X, X2, SCALE), (TOKENS, TOKENS, P("data")), gather(H) + scatter(H // 2)
+        call("add_rms_norm"),
+        rows.add_rms_norm,
+        (X, X2, SCALE),
+        (TOKENS, TOKENS, P("data")),
+        gather(H) + scatter(H // 2),
     ),
     "add_rms_norm, no residual": Case(
-        lambda x, scale: pk.add_rms_norm(x, None, scale),
-        lambda x, scale: rows.add_rms_norm(x, None, scale),
+        lambda ops, x, scale, **options: ops.add_rms_norm(x, None, scale, **options),
+        lambda x, scale, **options: rows.add_rms_norm(x, None, scale, **options),
         (X, SCALE),
         (SEQUENCE, P()),
         reduce(H),
     ),
-    "rope, split sequence": Case(pk.rope, rows.rope, (QUERIES, *TABLES), (SEQUENCE, P(), P()), [], frozen=(1, 2)),
+    "rope, split sequence": Case(call("rope"), rows.rope, (QUERIES, *TABLES), (SEQUENCE, P(), P()), [], frozen=(1, 2)),
     "apply_rotary_pos_emb, one key head": Case(
-        functools.partial(pk.apply_rotary_pos_emb, unsqueeze_dim=2),
+        call("apply_rotary_pos_emb", unsqueeze_dim=2),
         _naive_rotary,
         (QUERIES, KEYS, *TABLES),
         (P("data", None, "model"), TOKENS, P(), P()),
         [],
         frozen=(2, 3),
     ),
-    "swiglu": Case(pk.swiglu, rows.swiglu, (GATE, UP), (P("data", None, "model"),) * 2, []),
-    "geglu": Case(pk.geglu, rows.geglu, (GATE, UP), (SEQUENCE,) * 2, []),
-    "relu2": Case(pk.relu2, rows.relu2, (GATE,), (P("data", None, "model"),), []),
+    "dot_product_attention": Case(
+        call("dot_product_attention", is_causal=True),
+        functools.partial(attention.dot_product_attention, is_causal=True),
+        (QUERIES, *(normal(seed, QUERIES.shape) for seed in (22, 23))),
+        (TOKENS,) * 3,
+        [],
+    ),
+    "swiglu": Case(call("swiglu"), rows.swiglu, (GATE, UP), (P("data", None, "model"),) * 2, []),
+    "geglu": Case(call("geglu"), rows.geglu, (GATE, UP), (SEQUENCE,) * 2, []),
+    "relu2": Case(call("relu2"), rows.relu2, (GATE,), (P("data", None, "model"),), []),
     "swiglu_linear": Case(
-        pk.swiglu_linear,
+        call("swiglu_linear"),
         mlp.swiglu_linear,
         (GATE, UP, KERNELS[2], BIASES[2]),
         (P("data", None, "model"), P("data", None, "model"), ROWS, P()),
         reduce(_N * H, _W, H),
     ),
     "gated_mlp, biases": Case(
-        with_biases(pk.gated_mlp),
+        call("gated_mlp", "gate_bias", "up_bias", "down_bias"),
         mlp.gated_mlp,
         (X, *KERNELS, *BIASES),
         (TOKENS, *MLP_SPECS, ROWS, ROWS, P()),
         reduce(_N * H, _N * H, _W, _W, _W, F // 4, F // 4, H),
     ),
-    "gated_mlp, FSDP": Case(pk.gated_mlp, mlp.gated_mlp, (X, *KERNELS), (TOKENS, *FSDP_MLP_SPECS), _FSDP_MLP),
+    "gated_mlp, FSDP": Case(call("gated_mlp"), mlp.gated_mlp, (X, *KERNELS), (TOKENS, *FSDP_MLP_SPECS), _FSDP_MLP),
     "gated_mlp, sequence parallel": Case(
-        pk.gated_mlp,
+        call("gated_mlp"),
         mlp.gated_mlp,
         (X, *KERNELS),
         (SEQUENCE, *MLP_SPECS),
         gather(_N * H, _N * H) + scatter(_N * H // 4, _N * H // 4) + reduce(_W, _W, _W),
     ),
     "gated_mlp, frozen FSDP": Case(
-        pk.gated_mlp,
+        call("gated_mlp"),
         mlp.gated_mlp,
         (X, *KERNELS),
         (TOKENS, *FSDP_MLP_SPECS),
         gather(_W, _W, _W) + reduce(_N * H, _N * H),
         frozen=(1, 2, 3),
     ),
-    "tiled_gated_mlp, FSDP": Case(_tiled_mlp, mlp.gated_mlp, (X, *KERNELS), (TOKENS, *FSDP_MLP_SPECS), _FSDP_MLP),
+    "tiled_gated_mlp, FSDP": Case(
+        call("tiled_gated_mlp", num_shards=4), mlp.gated_mlp, (X, *KERNELS), (TOKENS, *FSDP_MLP_SPECS), _FSDP_MLP
+    ),
     "tiled, FSDP": Case(
-        functools.partial(pk.tiled, _tokenwise, num_shards=4),
+        lambda ops, x, kernel, num_shards=4, **options: ops.tiled(
+            _tokenwise, x, kernel, num_shards=num_shards, **options
+        ),
         _tokenwise,
         (X, KERNELS[0]),
         (TOKENS, P("data")),
         gather(H * F) + scatter(H * F // 2),
     ),
+    "lora_linear, column": Case(
+        call("lora_linear"),
+        lora.lora_linear,
+        (X, KERNELS[0], *UP_FACTORS),
+        (TOKENS, COLUMNS, P(), COLUMNS),
+        reduce(_N * H, H * RANK, RANK * F // 4),
+        frozen=(1,),
+    ),
+    "lora_gated_mlp, frozen base": Case(
+        _LORA_MLP,
+        functools.partial(_LORA_MLP, lora),
+        (X, *KERNELS, *UP_FACTORS, *DOWN_FACTORS),
+        (TOKENS, *MLP_SPECS, P(), COLUMNS, ROWS, P()),
+        reduce(_N * H, _N * H, *[H * RANK, RANK * F // 4] * 2),
+        frozen=(1, 2, 3),
+    ),
     "cross_entropy": Case(
-        pk.cross_entropy,
+        call("cross_entropy"),
         naive_cross_entropy,
         (LOGITS, LABELS),
         (P("data", None, "model"), TOKENS),
@@ -165,7 +247,7 @@ CASES = {
         small=_PER_TOKEN,
     ),
     "loss": Case(
-        fused_loss,
+        call(_LOSS),
         naive_loss,
         (X, HEAD, LABELS),
         (TOKENS, ROWS, TOKENS),
@@ -173,7 +255,7 @@ CASES = {
         small=_PER_TOKEN,
     ),
     "loss, FSDP in chunks": Case(
-        functools.partial(fused_loss, chunk_size=32, weight_layout="HV"),
+        call(_LOSS, chunk_size=32, weight_layout="HV"),
         functools.partial(naive_loss, weight_layout="HV"),
         (X, HEAD.T, LABELS),
         (TOKENS, P("data", "model"), TOKENS),
@@ -181,22 +263,55 @@ CASES = {
         small=_PER_TOKEN,
     ),
     "loss per token, FSDP on the vocabulary": Case(
-        functools.partial(fused_loss, reduction="none"),
+        call(_LOSS, reduction="none"),
         functools.partial(naive_loss, reduction="none"),
         (X, HEAD, LABELS),
         (TOKENS, P("data"), TOKENS),
         gather(V * H) + scatter(V * H // 2),
     ),
     "loss, frozen head": Case(
-        fused_loss, naive_loss, (X, HEAD, LABELS), (TOKENS, ROWS, TOKENS), reduce(_N * H), (1,), _PER_TOKEN
+        call(_LOSS), naive_loss, (X, HEAD, LABELS), (TOKENS, ROWS, TOKENS), reduce(_N * H), (1,), _PER_TOKEN
+    ),
+    "loss, low memory": Case(
+        call(_LOSS, low_memory=True),
+        naive_loss,
+        (X, HEAD, LABELS),
+        (TOKENS, ROWS, TOKENS),
+        reduce(_N * H, _T),
+        small=_PER_TOKEN,
+    ),
+    "loss, adapter on a frozen head": Case(
+        call(_LOSS, "lora_a", "lora_b"),
+        _naive_lora_loss,
+        (X, HEAD, LABELS, *HEAD_FACTORS),
+        (TOKENS, ROWS, TOKENS, P(), ROWS),
+        reduce(_N * H),
+        frozen=(1,),
+        small=_PER_TOKEN,
     ),
     "causal_lm_loss, sequence parallel": Case(
-        pk.causal_lm_loss,
+        call("causal_lm_loss"),
         _naive_causal_loss,
         (X, HEAD, LABELS),
         (SEQUENCE, ROWS, SEQUENCE),
         gather(_N * H) + scatter(_N * H // 4) + reduce(_T),
         small=_PER_TOKEN,
+    ),
+}
+# These have no gradient.
+FORWARD_CASES = {
+    "rope_tables": Case(call("rope_tables", rotary_dim=H, theta=100.0), _naive_tables, (POSITIONS,), (SEQUENCE,), []),
+    "nvfp4_global_scale": Case(call("nvfp4_global_scale"), lambda x: 448 * 6 / abs(x).max(), (X,), (SEQUENCE,), []),
+    "quantize_nvfp4": Case(_round_trip("quantize_nvfp4"), lambda x: _through_nvfp4(x, 100.0), (GATE,), (SEQUENCE,), []),
+    "relu2_quantize_nvfp4": Case(
+        _round_trip("relu2_quantize_nvfp4"), lambda x: _through_nvfp4(rows.relu2(x), 100.0), (GATE,), (SEQUENCE,), []
+    ),
+    "nvfp4_linear, column": Case(
+        _nvfp4_linear,
+        lambda x, weight: _through_nvfp4(x, 100.0) @ _through_nvfp4(weight, 900.0).T,
+        (X, HEAD),
+        (TOKENS, ROWS),
+        [],
     ),
 }
 ONE_CASE_AN_OP = list({name.partition(",")[0]: name for name in reversed(CASES)}.values())
