@@ -1,0 +1,56 @@
+"""Attention on Hopper, in three kernels: the output, the queries' gradient, and the keys' and values' gradients.
+
+Each element of a result is summed by one warpgroup in a fixed order, so all of them are the same on every run.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.mosaic.attention import key_gradients, outputs, query_gradients
+from pallas_kernels.mosaic.attention.problem import LOG2_E, Problem
+from pallas_kernels.scores import Scores
+
+LARGEST_HEAD = 256
+
+
+def forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+    scores: Scores,
+) -> tuple[jax.Array, jax.Array]:
+    """The output, and the logsumexp as `[batch, heads, length]`. That is +inf where a query sees nothing."""
+    problem = Problem.of(query, key, scores)
+    q, k, v = map(problem.to_matrix, (query, key, value))
+    output, log2_sums = outputs.run(problem, q, k, v, segment_ids, sinks)
+    return problem.from_matrix(output, query.shape), log2_sums[..., : problem.queries] / LOG2_E
+
+
+def backward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    output: jax.Array,
+    logsumexp: jax.Array,
+    cotangent: jax.Array,
+    scores: Scores,
+    *,
+    query_is_frozen: bool = False,
+    keys_are_frozen: bool = False,
+) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None, jax.Array]:
+    """The gradients of query, key and value, None if frozen, and the row sums of `output * cotangent`."""
+    problem = Problem.of(query, key, scores)
+    q, k, v, d_output = map(problem.to_matrix, (query, key, value, cotangent))
+    operands = q, k, v, d_output, problem.to_vector(logsumexp * LOG2_E, jnp.inf)
+    if query_is_frozen:
+        d_query, delta = None, (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    else:
+        d_query, delta = query_gradients.run(problem, *operands, problem.to_matrix(output), segment_ids)
+        d_query, delta = problem.from_matrix(d_query, query.shape), delta[..., : problem.queries]
+    if keys_are_frozen:
+        return d_query, None, None, delta
+    d_key, d_value = key_gradients.run(problem, *operands, problem.to_vector(delta, 0), segment_ids)
+    return d_query, problem.from_matrix(d_key, key.shape), problem.from_matrix(d_value, value.shape), delta

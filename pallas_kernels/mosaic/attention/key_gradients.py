@@ -1,0 +1,122 @@
+"""The backward kernel for keys and values. It keeps those, and lets the queries of all their heads pass by.
+
+Its scores are transposed, a row for each key, so that they enter the next product straight from registers.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.attention import pipeline
+from pallas_kernels.mosaic.attention.block import Stream, Tiling
+from pallas_kernels.mosaic.attention.problem import Problem
+from pallas_kernels.mosaic.attention.schedule import Schedule
+from pallas_kernels.mosaic.attention.work import Work
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
+
+TILINGS = {
+    64: Tiling(groups=2, block=128, stages=(4, 4), own_stages=2, take_turns=True),
+    128: Tiling(groups=2, block=64, stages=(4, 4), own_stages=1, take_turns=True),
+    256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1),
+}
+_QUERIES, _COTANGENTS = 0, 1
+
+
+def run(
+    problem: Problem,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    cotangent: jax.Array,
+    log2_sums: jax.Array,
+    delta: jax.Array,
+    segment_ids: jax.Array | None,
+) -> Sequence[jax.Array]:
+    tiling = TILINGS[problem.width].fitted_to_backward(problem)
+    # One warpgroup's registers cannot hold both gradients of the widest heads.
+    shared = problem.width == 256
+    swizzled = plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    slopes = plgpu.SMEM((GROUP_ROWS, tiling.block), jnp.float32, transforms=swizzled)
+    return pipeline.run(
+        functools.partial(_one_gradient_each if shared else _both_gradients, problem),
+        Schedule(problem, own_is_key=True, heads=1, rows=GROUP_ROWS * (1 if shared else 2), block=tiling.block),
+        tiling,
+        name="attention_key_gradients",
+        own=[key, value],
+        streams=(Stream(query, {"log2_sums": log2_sums}), Stream(cotangent, {"delta": delta})),
+        segment_ids=segment_ids,
+        out_type=[jax.ShapeDtypeStruct(key.shape, key.dtype)] * 2,
+        one_own_each=shared,
+        scratch=(slopes, plgpu.Barrier(), plgpu.Barrier()) if shared else (),
+    )
+
+
+def _both_gradients(problem: Problem, work: Work, _: Any, outputs: Any) -> None:
+    work.wait_for_own()
+
+    def one_step(step: Index, d_key: Ref, d_value: Ref, products: Ref, d_weights: Ref) -> None:
+        (key, value), queries = work.own(step), work.partner(_QUERIES, step)
+        with work.turn():
+            plgpu.wgmma(products, key, queries.transpose((1, 0)))
+            cotangents = work.partner(_COTANGENTS, step)
+            plgpu.wgmma(d_weights, value, cotangents.transpose((1, 0)))
+        weights, slopes = _softmax(problem, work, step, plgpu.wgmma_accumulator_load(products, wait_n=1))
+        plgpu.wgmma(d_value, weights.astype(key.dtype), cotangents)
+        centred = plgpu.wgmma_accumulator_load(d_weights, wait_n=1) - work.per_partner(_COTANGENTS, step, "delta")
+        plgpu.wgmma(d_key, (slopes * centred).astype(key.dtype), queries)
+        plgpu.wgmma_wait(1)
+        work.release(_COTANGENTS, step)
+        plgpu.wgmma_wait(0)
+        work.release(_QUERIES, step)
+
+    d_key, d_value = work.sum_over_steps(one_step, sums=2, products=2)
+    work.finish((outputs[0], d_key * problem.scores.scale), (outputs[1], d_value))
+
+
+def _one_gradient_each(
+    problem: Problem, work: Work, _: Any, outputs: Any, handed: Ref, written: Ref, taken: Ref
+) -> None:
+    """One warpgroup has the keys, and makes the softmax and the values' gradient. The other has the values."""
+    work.wait_for_own()
+
+    def for_values(step: Index, d_value: Ref, products: Ref) -> None:
+        plgpu.wgmma(products, work.own(step)[0], work.partner(_QUERIES, step).transpose((1, 0)))
+        weights, slopes = _softmax(problem, work, step, products[...])
+        work.release(_QUERIES, step)
+        plgpu.wgmma(d_value, weights.astype(outputs[0].dtype), work.partner(_COTANGENTS, step))
+        handed[...] = slopes
+        plgpu.barrier_arrive(written)
+        plgpu.wgmma_wait(0)
+        work.release(_COTANGENTS, step)
+        plgpu.barrier_wait(taken)
+
+    def for_keys(step: Index, d_key: Ref, d_weights: Ref) -> None:
+        plgpu.wgmma(d_weights, work.own(step)[0], work.partner(_COTANGENTS, step).transpose((1, 0)))
+        centred = lax.optimization_barrier(d_weights[...] - work.per_partner(_COTANGENTS, step, "delta"))
+        work.release(_COTANGENTS, step)
+        plgpu.barrier_wait(written)
+        slopes = plgpu.load(handed, layout=plgpu.Layout.WGMMA)
+        plgpu.barrier_arrive(taken)
+        plgpu.wgmma(d_key, (slopes * centred).astype(outputs[0].dtype), work.partner(_QUERIES, step))
+        plgpu.wgmma_wait(0)
+        work.release(_QUERIES, step)
+
+    def run_role(one_step: Callable[..., None], output: Ref, scale: float) -> None:
+        (gradient,) = work.sum_over_steps(one_step, sums=1, products=1)
+        work.finish((output, gradient * scale))
+
+    lax.cond(
+        work.group == 0,
+        lambda: run_role(for_values, outputs[1], 1),
+        lambda: run_role(for_keys, outputs[0], problem.scores.scale),
+    )
+
+
+def _softmax(problem: Problem, work: Work, step: Index, products: jax.Array) -> tuple[jax.Array, jax.Array]:
+    scores = work.masked(problem.unscaled_scores(products), step)
+    return problem.weights_and_slopes(scores, work.per_partner(_QUERIES, step, "log2_sums"))

@@ -1,0 +1,115 @@
+"""The forward kernel: a softmax that is kept up to date while blocks of keys pass by."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.attention import pipeline
+from pallas_kernels.mosaic.attention.block import Stream, Tiling
+from pallas_kernels.mosaic.attention.problem import LOG2_E, Problem, along_rows
+from pallas_kernels.mosaic.attention.schedule import over_queries
+from pallas_kernels.mosaic.attention.work import Work
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
+
+TILINGS = {
+    64: Tiling(groups=4, block=64, stages=(4, 4), own_stages=2),
+    128: Tiling(groups=2, block=128, stages=(2, 2), own_stages=2, take_turns=True),
+    256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1, take_turns=True),
+}
+_KEYS, _VALUES = 0, 1
+# The maximum of a row that has seen nothing. With -inf, its exponents would be NaN.
+_LOWEST = -1e38
+
+
+def run(
+    problem: Problem,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """The output, and the base-2 logarithm of each row's sum of exponentials."""
+    tiling = TILINGS[problem.width]
+    sums = jax.ShapeDtypeStruct((problem.batch, problem.query_heads, problem.vector_length), jnp.float32)
+    output, log2_sums = pipeline.run(
+        functools.partial(_compute, problem, tiling.block),
+        over_queries(problem, tiling.groups, tiling.block),
+        tiling,
+        name="attention",
+        own=[query],
+        streams=(Stream(key, {}), Stream(value, {})),
+        segment_ids=segment_ids,
+        inputs=None if sinks is None else sinks * LOG2_E,
+        out_type=[jax.ShapeDtypeStruct(query.shape, query.dtype), sums],
+    )
+    return output, log2_sums
+
+
+def _compute(problem: Problem, block: int, work: Work, sinks: Ref | None, outputs: Any) -> None:
+    work.wait_for_own()
+    dtype = outputs[0].dtype
+
+    def with_products(body: Any) -> Any:
+        return pl.run_scoped(body, plgpu.ACC((GROUP_ROWS, block), jnp.float32))
+
+    def softmax(products: jax.Array, step: Index, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+        """This block's weights, the factor that brings earlier ones to the new maximum, that, and the new sum."""
+        scores = work.masked(problem.unscaled_scores(products), step)
+        work.release(_KEYS, step)
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * problem.exponent_factor)
+        weights = jnp.exp2(scores * problem.exponent_factor - along_rows(new_peak, block))
+        shrink = jnp.exp2(peak - new_peak)
+        state = lax.optimization_barrier((weights, shrink, new_peak, total * shrink + weights.sum(axis=1)))
+        # This wait is a branch, which keeps ptxas from moving the wait for the last product ahead of the softmax.
+        work.partner(_VALUES, step)
+        return state
+
+    def first_step(products: Ref) -> tuple[jax.Array, ...]:
+        (query,), keys = work.own(0), work.partner(_KEYS, 0)
+        with work.turn():
+            plgpu.wgmma(products, query, keys.transpose((1, 0)))
+        sink = _per_row(-jnp.inf if sinks is None else sinks[work.head])
+        peak = jnp.maximum(sink, _LOWEST)
+        weights, *state = softmax(products[...], 0, peak, jnp.exp2(sink - peak))
+        return weights.astype(dtype), *state
+
+    def accumulate(output: Ref) -> tuple[jax.Array, ...]:
+        def add_values(step: Index, weights: jax.Array, shrink: jax.Array) -> None:
+            output[...] = plgpu.wgmma_accumulator_load(output, wait_n=None) * along_rows(shrink, problem.width)
+            plgpu.wgmma(output, weights, work.arrived(_VALUES, step))
+
+        # This block's softmax runs while the tensor cores multiply the last one's weights by its values.
+        def next_step(step: Index, carry: tuple[jax.Array, ...], products: Ref) -> tuple[jax.Array, ...]:
+            weights, shrink, peak, total = carry
+            (query,), keys = work.own(step), work.partner(_KEYS, step)
+            with work.turn():
+                plgpu.wgmma(products, query, keys.transpose((1, 0)))
+                add_values(step - 1, weights, shrink)
+            weights, *state = softmax(plgpu.wgmma_accumulator_load(products, wait_n=1), step, peak, total)
+            plgpu.wgmma_wait(0)
+            work.release(_VALUES, step - 1)
+            return weights.astype(dtype), *state
+
+        def body(step: Index, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            return with_products(functools.partial(next_step, step, carry))
+
+        weights, shrink, peak, total = lax.fori_loop(1, work.steps, body, with_products(first_step))
+        add_values(work.steps - 1, weights, shrink)
+        is_blind = total == 0
+        work.per_row(outputs[1])[...] = jnp.where(is_blind, jnp.inf, peak + jnp.log(total) * LOG2_E)
+        inverse = jnp.where(is_blind, 0, 1 / total)
+        summed = output[...]
+        work.release(_VALUES, work.steps - 1)
+        return summed * along_rows(inverse, problem.width)
+
+    work.finish((outputs[0], pl.run_scoped(accumulate, plgpu.ACC((GROUP_ROWS, problem.width), jnp.float32))))
+
+
+def _per_row(value: Any) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((GROUP_ROWS,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))

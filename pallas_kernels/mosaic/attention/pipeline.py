@@ -1,0 +1,166 @@
+"""What the three kernels share: a persistent block in which one warpgroup copies and the others compute.
+
+A computing warpgroup keeps 64 rows of its own operands in shared memory for a whole task. Blocks of the two partner
+operands pass by in two rings, which run on from one task to the next.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.attention.block import Block, Ring, Stream, Tiling, entries_of
+from pallas_kernels.mosaic.attention.schedule import Schedule, Task
+from pallas_kernels.mosaic.attention.work import Work
+from pallas_kernels.mosaic.launch import launch
+from pallas_kernels.mosaic.tile import GROUP_ROWS, SWIZZLED, Index, Ref
+
+# For a computing and for the copying warpgroup, by the number of computing ones.
+_REGISTERS = {2: (240, 24), 4: (112, 32)}
+
+
+def run(
+    compute: Callable[..., None],
+    schedule: Schedule,
+    tiling: Tiling,
+    *,
+    name: str,
+    own: Sequence[jax.Array],
+    streams: tuple[Stream, Stream],
+    segment_ids: jax.Array | None,
+    glanced: jax.Array | None = None,
+    inputs: Any = (),
+    out_type: Sequence[Any],
+    one_own_each: bool = False,
+    scratch: Sequence[Any] = (),
+) -> Sequence[jax.Array]:
+    """Calls `compute(work, inputs, outputs, *scratch)` for each task in each computing warpgroup.
+
+    Args:
+      own: The matrices whose rows a warpgroup keeps. With `one_own_each`, it gets only the one with its number.
+      glanced: One more such matrix, for `Work.glance`.
+      inputs: A tree of further arrays to read.
+    """
+    problem, groups, dtype = schedule.problem, tiling.groups, own[0].dtype
+    own_ids = None
+    if segment_ids is not None:
+        # Padding gets a different id on each side, so that it matches nothing.
+        own_ids, ids = (problem.to_vector(jnp.where(segment_ids < 0, no, segment_ids), no)[:, None] for no in (-1, -2))
+        streams = streams[0]._replace(vectors=streams[0].vectors | {"ids": ids}), streams[1]
+    own_count = 1 if one_own_each else len(own)
+    matrices = functools.partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)
+
+    def ring(slots: Any, arrivals: int, stages: int, readers: int) -> Ring:
+        filled, drained = (plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in (arrivals, readers))
+        return Ring(slots, filled, drained)
+
+    def stream_ring(stream: Stream, stages: int) -> Ring:
+        vectors = {key: plgpu.SMEM((stages, tiling.block), vector.dtype) for key, vector in stream.vectors.items()}
+        slots = Stream(matrices((stages, tiling.block, problem.width)), vectors)
+        return ring(slots, 1 + len(vectors), stages, groups)
+
+    own_slots = groups * tiling.own_stages
+    scratch_types = {
+        "own_ring": ring(matrices((own_slots, own_count, GROUP_ROWS, problem.width)), own_count, own_slots, 1),
+        "rings": tuple(map(stream_ring, streams, tiling.stages)),
+        "turns": plgpu.Barrier(num_barriers=groups),
+        "extra": tuple(scratch),
+    }
+
+    def body(read: Any, *outputs: Ref, own_ring: Ring, rings: tuple[Ring, ...], turns: Ref, extra: Any) -> None:
+        tables, own_refs, glanced_ref, stream_refs, own_ids_ref, input_refs = read
+        block = Block(schedule, tiling, tables, own_ring, rings, turns, glanced_ref)
+        own_of = [own_refs[group : group + 1] if one_own_each else own_refs for group in range(groups)]
+        lax.cond(
+            lax.axis_index("group") == groups,
+            lambda: _copy(block, own_of, stream_refs),
+            lambda: _compute(block, lambda work: compute(work, input_refs, outputs, *extra), own_ids_ref),
+        )
+
+    # One call fills the GPU, so a batch of them gains nothing from running together.
+    @jax.custom_batching.sequential_vmap
+    def start(read: Any) -> Any:
+        return launch(
+            body,
+            read,
+            out_type=list(out_type),
+            scratch_types=scratch_types,
+            grid=(schedule.blocks,),
+            grid_names=("block",),
+            num_threads=groups + 1,
+            thread_name="group",
+            kernel_name=name,
+            # Shared memory is ordered by hand.
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+            ),
+        )
+
+    return start((schedule.tables(segment_ids), tuple(own), glanced, streams, own_ids, inputs))
+
+
+def _copy(block: Block, own_of: Sequence[Sequence[Ref]], streams: Sequence[Stream]) -> None:
+    schedule, groups = block.schedule, block.tiling.groups
+    plgpu.set_max_registers(_REGISTERS[groups][1], action="decrease")
+
+    def copy_task(turn: Index, task: Task, position: Index) -> Index:
+        def own_rows(matrix: Ref, group: int) -> Ref:
+            return block.rows_of(matrix, task.batch, *schedule.part(task, group), GROUP_ROWS)
+
+        if block.glanced is not None:
+            for group, (ring, stream) in enumerate(zip(block.rings, streams, strict=True)):
+                barrier = ring.claim(position)
+                plgpu.copy_gmem_to_smem(
+                    own_rows(block.glanced, group), ring.at(position).matrix.at[:GROUP_ROWS], barrier
+                )
+                for _ in stream.vectors:
+                    plgpu.barrier_arrive(barrier)
+            position += 1
+        for group, sources in enumerate(own_of):
+            place = turn * groups + group
+            barrier = block.own_ring.claim(place)
+            for index, source in enumerate(sources):
+                plgpu.copy_gmem_to_smem(own_rows(source, group), block.own_ring.at(place).at[index], barrier)
+
+        @pl.loop(0, schedule.steps(task))
+        def copy_step(step: Index) -> None:
+            head, index = schedule.partner(task, step)
+            top = index * schedule.block
+            for ring, stream in zip(block.rings, streams, strict=True):
+                barrier, slot = ring.claim(position + step), ring.at(position + step)
+                rows = block.rows_of(stream.matrix, task.batch, head, top, schedule.block)
+                plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier)
+                if stream.vectors:
+                    plgpu.commit_smem()  # orders the plain reads of the slot before these copies
+                for key, vector in stream.vectors.items():
+                    entries = entries_of(vector, task.batch, head, top, schedule.block)
+                    plgpu.copy_gmem_to_smem(entries, slot.vectors[key], barrier)
+
+        return position + schedule.steps(task)
+
+    turns, end = schedule.for_each_task(block.tables, copy_task, jnp.int32(0))
+    block.own_ring.close(turns * groups)
+    for ring in block.rings:
+        ring.close(end)
+
+
+def _compute(block: Block, compute: Callable[[Work], None], own_ids: Ref | None) -> None:
+    groups, group = block.tiling.groups, lax.axis_index("group")
+    plgpu.set_max_registers(_REGISTERS[groups][0], action="increase")
+    if block.tiling.take_turns:
+        pl.when(group == groups - 1)(lambda: plgpu.barrier_arrive(block.turns.at[0]))
+
+    def compute_task(turn: Index, task: Task, position: Index) -> Index:
+        position += block.glanced is not None
+        compute(Work(block, task, turn * groups + group, position, own_ids))
+        return position + block.schedule.steps(task)
+
+    block.schedule.for_each_task(block.tables, compute_task, jnp.int32(0))
+    if block.tiling.take_turns:
+        pl.when(group == 0)(lambda: plgpu.barrier_wait(block.turns.at[0]))
+    plgpu.wait_smem_to_gmem(0)

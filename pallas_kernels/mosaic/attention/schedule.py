@@ -1,0 +1,134 @@
+"""Cuts a kernel's work into tasks, and deals them out so that all blocks finish together."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import device
+from pallas_kernels.mosaic.attention.problem import Problem
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
+from pallas_kernels.scores import block_ranges
+
+# Tasks are sorted by length only within about this many rounds, so that those running together share operands in L2.
+_ROUNDS_SORTED_TOGETHER = 8
+# Blocks move up by this many seats for each sorted run, which spreads the runs' longest tasks.
+_SEATS_MOVED = 29
+
+
+class Task(NamedTuple):
+    """Some rows of some heads, and the blocks of partners that they see, as `block_ranges` gives them."""
+
+    batch: Index
+    head: Index
+    top: Index
+    start: Index
+    full_start: Index
+    full_stop: Index
+    stop: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A task keeps `heads` times `rows` queries, or keys if `own_is_key`. Their partners come `block` at a time."""
+
+    problem: Problem
+    own_is_key: bool
+    heads: int
+    rows: int
+    block: int
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Those of the own side and of the partners."""
+        problem = self.problem
+        return (problem.keys, problem.queries) if self.own_is_key else (problem.queries, problem.keys)
+
+    @property
+    def blocks(self) -> int:
+        return min(device.target_gpu().sm_count, math.prod(self._grid))
+
+    def tables(self, segment_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """The tasks' numbers in the order in which they are dealt, and each tile's ranges."""
+        ranges = block_ranges(
+            self.problem.scores, segment_ids, *self.lengths, self.rows, self.block, own_is_key=self.own_is_key
+        )
+        # Without ids the order is a constant.
+        xp: Any = np if isinstance(ranges, np.ndarray) else jnp
+        steps = xp.broadcast_to((ranges[..., 3] - ranges[..., 0])[:, None, :, None], self._grid).ravel()
+        runs = max(1, round(len(steps) / (self.blocks * _ROUNDS_SORTED_TOGETHER)))
+        run_length = pl.cdiv(len(steps), 2 * self.blocks * runs) * 2 * self.blocks
+        steps = xp.pad(steps, (0, -len(steps) % run_length), constant_values=-1).reshape(-1, run_length)
+        order = xp.argsort(-steps, axis=1, stable=True) + xp.arange(0, steps.size, run_length)[:, None]
+        return jnp.asarray(order.ravel(), jnp.int32), jnp.asarray(ranges)
+
+    def for_each_task[T](
+        self, tables: tuple[Ref, Ref], visit: Callable[[Index, Task, T], T], carry: T
+    ) -> tuple[Index, T]:
+        """Calls `visit(turn, task, carry) -> carry` on this block's tasks. Returns their count too."""
+        order, ranges = tables
+        block = lax.axis_index("block")
+        _, key_heads, tiles, head_sets = self._grid
+
+        def place(turn: Index) -> Index:
+            # Back and forth, so that no block always gets a round's longest task.
+            seat = lax.rem(block + lax.div(turn, _ROUNDS_SORTED_TOGETHER) * _SEATS_MOVED, self.blocks)
+            return turn * self.blocks + jnp.where(lax.rem(turn, 2) == 0, seat, self.blocks - 1 - seat)
+
+        def one_task(turn: Index, carry: T) -> T:
+            rest, head_set = _divide(order[place(turn)], head_sets)
+            rest, tile = _divide(rest, tiles)
+            batch, key_head = _divide(rest, key_heads)
+            start, full_start, full_stop, stop = (
+                ranges[batch if ranges.shape[0] > 1 else 0, tile, i] for i in range(4)
+            )
+            # Rows that see nothing take one masked step, which leaves zeros.
+            start = jnp.minimum(start, pl.cdiv(self.lengths[1], self.block) - 1)
+            head = (key_head * head_sets + head_set) * self.heads
+            task = Task(batch, head, tile * self.rows, start, full_start, full_stop, jnp.maximum(stop, start + 1))
+            return visit(turn, task, carry)
+
+        count = math.prod(self._grid)
+        whole_rounds = jnp.int32(count // self.blocks)
+        turns = whole_rounds + (place(whole_rounds) < count).astype(jnp.int32)
+        return turns, lax.fori_loop(0, turns, one_task, carry)
+
+    def part(self, task: Task, group: Index) -> tuple[Index, Index]:
+        """The head and the first row of one warpgroup's share of a task."""
+        row_part, head = _divide(group, self.heads)
+        return task.head + head, task.top + _divide(row_part, self.rows // GROUP_ROWS)[1] * GROUP_ROWS
+
+    def steps(self, task: Task) -> Index:
+        return (task.stop - task.start) * self._partner_heads
+
+    def partner(self, task: Task, step: Index) -> tuple[Index, Index]:
+        """The head and the block that a step reads."""
+        block, head = _divide(step, self._partner_heads)
+        sharing = self.problem.heads_per_key
+        return task.head * sharing + head if self.own_is_key else lax.div(task.head, sharing), task.start + block
+
+    @property
+    def _partner_heads(self) -> int:
+        return self.problem.heads_per_key if self.own_is_key else 1
+
+    @property
+    def _grid(self) -> tuple[int, int, int, int]:
+        problem = self.problem
+        head_sets = 1 if self.own_is_key else problem.heads_per_key // self.heads
+        return problem.batch, problem.key_heads, pl.cdiv(self.lengths[0], self.rows), head_sets
+
+
+def over_queries(problem: Problem, groups: int, block: int) -> Schedule:
+    """Warpgroups take the same rows of heads that share keys where they can: fewer rows see fewer blocks in vain."""
+    heads = math.gcd(groups, problem.heads_per_key)
+    return Schedule(problem, own_is_key=False, heads=heads, rows=groups // heads * GROUP_ROWS, block=block)
+
+
+def _divide(index: Index, by: int) -> tuple[Index, Index]:
+    return divmod(index, by) if isinstance(index, int) else (lax.div(index, by), lax.rem(index, by))

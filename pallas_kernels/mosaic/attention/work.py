@@ -1,0 +1,129 @@
+"""What a kernel's arithmetic sees of the pipeline."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.attention.block import Block, entries_of
+from pallas_kernels.mosaic.attention.problem import along_rows
+from pallas_kernels.mosaic.attention.schedule import Task
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
+
+
+class Work:
+    """One warpgroup's share of one task. Steps count from 0, and there is at least one."""
+
+    def __init__(self, block: Block, task: Task, place: Index, position: Index, own_ids: Ref | None) -> None:
+        self._block, self._task, self._place, self._position = block, task, place, position
+        self.group, self.steps = lax.axis_index("group"), block.schedule.steps(task)
+        self.head, self._top = block.schedule.part(task, self.group)
+        self._ids = None if own_ids is None else self.read_per_row(own_ids)
+
+    def wait_for_own(self) -> None:
+        self._block.own_ring.wait(self._place)
+
+    def own(self, step: Index) -> list[Ref]:
+        """This warpgroup's own operands."""
+        # A zero that the compiler cannot foresee. It would keep all their descriptors in registers, and spill.
+        slot = self._block.own_ring.at(self._place + lax.shift_right_logical(self._position + step, 31))
+        return [slot.at[index] for index in range(slot.shape[0])]
+
+    def partner(self, ring: int, step: Index) -> Ref:
+        """Waits for a step's block of one partner matrix."""
+        self._block.rings[ring].wait(self._position + step)
+        return self.arrived(ring, step)
+
+    def arrived(self, ring: int, step: Index) -> Ref:
+        """A block that `partner` has waited for."""
+        return self._block.rings[ring].at(self._position + step).matrix
+
+    def glance(self) -> jax.Array:
+        """These rows of the matrix that is needed only once. They come before step 0, a ring for each warpgroup."""
+        slots = [self.partner(ring, -1).at[:GROUP_ROWS] for ring in range(2)]
+        load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA)
+        rows = lax.cond(self.group == 0, lambda: load(slots[0]), lambda: load(slots[1]))
+        plgpu.commit_smem()  # orders these reads before the copies that refill the slots
+        for ring in range(2):
+            self.release(ring, -1)
+        return rows
+
+    def per_partner(self, ring: int, step: Index, key: str) -> jax.Array:
+        """A vector that came with that block, repeated down the rows."""
+        entries = self._block.rings[ring].at(self._position + step).vectors[key]
+        values = plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+        return lax.broadcast_in_dim(values, (GROUP_ROWS, len(values)), (1,))
+
+    def release(self, ring: int, step: Index) -> None:
+        self._block.rings[ring].release(self._position + step)
+
+    def per_row(self, vector: Ref) -> Ref:
+        return entries_of(vector, self._task.batch, self.head, self._top, GROUP_ROWS)
+
+    def read_per_row(self, vector: Ref) -> jax.Array:
+        return plgpu.load(self.per_row(vector), layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Encloses the starts of a step's products."""
+        tiling, turns = self._block.tiling, self._block.turns
+        if tiling.take_turns:
+            plgpu.barrier_wait(turns.at[self.group])
+        yield
+        if tiling.take_turns:
+            plgpu.barrier_arrive(turns.at[lax.rem(self.group + 1, tiling.groups)])
+
+    def masked(self, scores: jax.Array, step: Index) -> jax.Array:
+        """`scores` with -inf for the invisible pairs. Only a block on a boundary pays for that."""
+        schedule, task = self._block.schedule, self._task
+        left, right = schedule.problem.scores.left, schedule.problem.scores.right
+        before, after = (right, left) if schedule.own_is_key else (left, right)
+        length, longest = schedule.lengths[1], max(schedule.lengths)
+        _, block = schedule.partner(task, step)
+
+        def mask() -> jax.Array:
+            rows, columns = (
+                plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
+            )
+            first = block * schedule.block
+            # These bits of a column tell the lanes apart. The rest is a constant, and so takes no register.
+            lane, columns = columns & 6, columns & ~6
+            rows += self._top - first - lane
+            conditions = [columns < length - first - lane] if length % schedule.block else []
+            if before is not None:
+                conditions.append(columns >= rows - min(before, longest))
+            if after is not None:
+                conditions.append(columns <= rows + min(after, longest))
+            if self._ids is not None:
+                conditions.append(along_rows(self._ids, schedule.block) == self.per_partner(0, step, "ids"))
+            return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf) if conditions else scores
+
+        return lax.cond((block < task.full_start) | (block >= task.full_stop), mask, lambda: scores)
+
+    def sum_over_steps(self, one_step: Callable[..., None], *, sums: int, products: int) -> list[jax.Array]:
+        """Calls `one_step(step, *sums, *products)` with so many accumulators. Those of the products start anew."""
+        schedule = self._block.schedule
+
+        def accumulate(*totals: Ref) -> list[jax.Array]:
+            fresh = [plgpu.ACC((GROUP_ROWS, schedule.block), jnp.float32)] * products
+            pl.loop(0, self.steps)(lambda step: pl.run_scoped(functools.partial(one_step, step, *totals), *fresh))
+            return [total[...] for total in totals]
+
+        return pl.run_scoped(accumulate, *[plgpu.ACC((GROUP_ROWS, schedule.problem.width), jnp.float32)] * sums)
+
+    def finish(self, *results: tuple[Ref, jax.Array]) -> None:
+        """Writes these rows of the results, by way of the own operands' slot, and gives that back."""
+        slot = self._block.own_ring.at(self._place)
+        for index, (_, values) in enumerate(results):
+            slot[index] = values.astype(slot.dtype)
+        plgpu.commit_smem()
+        for index, (matrix, _) in enumerate(results):
+            rows = self._block.rows_of(matrix, self._task.batch, self.head, self._top, GROUP_ROWS)
+            plgpu.copy_smem_to_gmem(slot.at[index], rows)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self._block.own_ring.release(self._place)
