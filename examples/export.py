@@ -5,7 +5,6 @@ import argparse
 import tokenizers
 
 import flax_modules as fm
-from examples.tokenizing import TOKENIZER_FILES, tokenizer_files
 
 
 def export(model: fm.Decoder, tokenizer: tokenizers.Tokenizer, args: argparse.Namespace) -> None:
@@ -14,13 +13,9 @@ def export(model: fm.Decoder, tokenizer: tokenizers.Tokenizer, args: argparse.Na
             fm.save_lora(model, args.export / "adapter", base_model=args.model)
             print(f"Wrote the adapters to {args.export / 'adapter'}")
         fm.merge_lora(model)
-    model.save_pretrained(args.export)
     # Otherwise transformers guesses the tokenizer's class from the model's family.
     files = {"tokenizer_config.json": b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'}
-    files |= tokenizer_files(args.model) if args.model else {"tokenizer.json": tokenizer.to_str().encode()}
-    for name in TOKENIZER_FILES:
-        if name in files:
-            (args.export / name).write_bytes(files[name])
-        else:  # an earlier export's would describe another tokenizer
-            (args.export / name).unlink(missing_ok=True)
+    files |= (model.config.files or {}) if args.model else {"tokenizer.json": tokenizer.to_str().encode()}
+    # In one call, so that no kill leaves these weights beside an earlier export's tokenizer.
+    model.save_pretrained(args.export, files=files)
     print(f"Wrote the model and its tokenizer to {args.export}")

@@ -18,7 +18,7 @@ def load(args: argparse.Namespace) -> tuple[fm.Decoder, tokenizers.Tokenizer, np
     text = read_text(args.text)
     options = {"dtype": args.dtype, "remat": args.remat, "tiled_mlp": args.tiled_mlp, "lora_rank": args.lora_rank}
     model = fm.Decoder.from_pretrained(args.model, **options) if args.model else None
-    tokenizer = pretrained_tokenizer(args.model) if args.model else new_tokenizer(text)
+    tokenizer = new_tokenizer(text) if model is None else pretrained_tokenizer(model.config.files or {})
     tokens = encode(tokenizer, text)
     if len(tokens) < args.sequence:
         raise ValueError(f"The text has {len(tokens)} tokens; pass a longer one, or a --sequence below that.")

@@ -1,21 +1,11 @@
 """Learns a tokenizer or reads a checkpoint's, and turns text into ids."""
 
 import json
-import pathlib
 import re
+from collections.abc import Mapping
 
-import huggingface_hub
 import numpy as np
 import tokenizers
-
-TOKENIZER_FILES = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-]
 
 
 def new_tokenizer(text: str) -> tokenizers.Tokenizer:
@@ -25,33 +15,24 @@ def new_tokenizer(text: str) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(tokenizer.to_str())
 
 
-def tokenizer_files(name: str) -> dict[str, bytes]:
-    """The files of a checkpoint that describe its text, which an export passes on."""
-    folder = pathlib.Path(name).expanduser()
-    if not folder.is_dir():
-        folder = pathlib.Path(huggingface_hub.snapshot_download(name, allow_patterns=TOKENIZER_FILES))
-    return {file: (folder / file).read_bytes() for file in TOKENIZER_FILES if (folder / file).is_file()}
-
-
-def pretrained_tokenizer(name: str) -> tokenizers.Tokenizer:
+def pretrained_tokenizer(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(tokenizer_files(name)["tokenizer.json"])
+        tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
     except (KeyError, ValueError) as error:
-        raise ValueError(f"--model={name} needs a tokenizer.json, and it is missing or damaged: {error}") from None
+        raise ValueError(f"--model needs a tokenizer.json, and it is missing or damaged: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
-def named_end_token(name: str) -> str | None:
+def named_end_token(files: Mapping[str, bytes]) -> str | None:
     """The token with which a checkpoint's tokenizer ends a document, if its files name one."""
-    files = tokenizer_files(name)
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
         try:
             if token := json.loads(files.get(file, b"{}")).get("eos_token"):
                 return token if isinstance(token, str) else token["content"]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"The {file} of --model={name} is damaged: {error!r}") from None
+            raise ValueError(f"The {file} of --model is damaged: {error!r}") from None
     return None
 
 

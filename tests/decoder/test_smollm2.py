@@ -4,8 +4,8 @@ import contextlib
 
 import numpy as np
 import pytest
+import transformers
 
-from examples.tokenizing import pretrained_tokenizer
 from flax_modules import Decoder
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
@@ -22,7 +22,7 @@ CHAT = (
 
 @pytest.fixture(scope="module")
 def reference():
-    ids = np.array(pretrained_tokenizer(NAME).encode(CHAT).ids[:32]).reshape(2, 16)
+    ids = np.array(transformers.AutoTokenizer.from_pretrained(NAME).encode(CHAT)[:32]).reshape(2, 16)
     return ids, families.expected(families.load_in_transformers(NAME), ids, ids)
 
 

@@ -130,12 +130,11 @@ def test_a_tokenizer_that_ends_each_text_itself_leaves_one_end_token(text, token
     assert spelt(tokenizer, Record(1, None, text)) == ["one", "</s>"]
 
 
-def test_the_end_token_is_found_in_either_file_and_spelling(tmp_path):
-    assert named_end_token(str(tmp_path)) is None
-    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "old"}}')
-    assert named_end_token(str(tmp_path)) == "old"
-    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "new"}')
-    assert named_end_token(str(tmp_path)) == "new"
+def test_the_end_token_is_found_in_either_file_and_spelling():
+    older = {"special_tokens_map.json": b'{"eos_token": {"content": "old"}}'}
+    assert named_end_token({}) is None
+    assert named_end_token(older) == "old"
+    assert named_end_token(older | {"tokenizer_config.json": b'{"eos_token": "new"}'}) == "new"
 
 
 @pytest.mark.parametrize("length", [2, 3, 5, 6, 10, 11])
