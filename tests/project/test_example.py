@@ -48,6 +48,7 @@ def test_the_example_learns_says_what_ran_and_exports(capsys, tmp_path):
 
 
 @pytest.mark.cpu
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_on_another_mesh_with_the_same_losses(capsys, tmp_path, text_file):
     folder = tmp_path / "run"
     argv = ["--text", str(text_file), "--steps", "10", "--batch", "4", "--sequence", "16"]
@@ -69,12 +70,10 @@ def test_a_killed_run_resumes_on_another_mesh_with_the_same_losses(capsys, tmp_p
     done = int(re.search(r"Resumed from step (\d+)", output)[1])
     assert done >= 2
     assert losses(output) == pytest.approx({step: unbroken[step] for step in range(done + 1, 11)}, abs=2e-4)
-    assert "--batch is 4, and this one's is 8" in refusal(capsys, *argv, "--batch", "8")
-    assert "holds step 10" in refusal(capsys, *argv, "--steps", "5")
 
 
 @pytest.mark.cpu
-def test_a_run_resumes_only_from_its_own_weights_and_an_intact_checkpoint(capsys, tmp_path, monkeypatch):
+def test_a_run_resumes_only_from_its_own_settings_and_an_intact_checkpoint(capsys, tmp_path, monkeypatch):
     config = fm.DecoderConfig(
         vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
     )
@@ -86,9 +85,11 @@ def test_a_run_resumes_only_from_its_own_weights_and_an_intact_checkpoint(capsys
 
     monkeypatch.setattr(train, "load", load)
     monkeypatch.setattr(train, "train_step", lambda model, optimizer, ids: (model, optimizer, 1.0))
-    argv = ["--steps", "1", "--checkpoints", str(tmp_path / "run"), "--model"]
+    argv = ["--steps", "2", "--checkpoints", str(tmp_path / "run"), "--model"]
     train.main([*argv, "base"])
     assert "--model's checksum is" in refusal(capsys, *argv, "instruct")
+    assert "--batch is 8, and this one's is 4" in refusal(capsys, *argv, "base", "--batch", "4")
+    assert "holds step 2" in refusal(capsys, *argv, "base", "--steps", "1")
     (tmp_path / "run/2024").mkdir()
     assert "2024 cannot be restored" in refusal(capsys, *argv, "base")
 

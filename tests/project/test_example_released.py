@@ -32,11 +32,14 @@ def released(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.ecosystem
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
         ("--checkpoints full", {4: 3.1293, 5: 2.9743, 6: 2.8051}),
-        ("--checkpoints lora --lora-rank 2", {4: 3.7164, 5: 3.6476, 6: 3.5136}),
+        pytest.param(
+            "--checkpoints lora --lora-rank 2", {4: 3.7164, 5: 3.6476, 6: 3.5136}, marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["full", "lora"],
 )
