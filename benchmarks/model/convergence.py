@@ -23,7 +23,8 @@ from flax import nnx
 from benchmarks import results
 from benchmarks.model import steps
 from benchmarks.runners import logged_implementations
-from examples import train
+from examples.text import batch_at, read_text
+from examples.tokenizing import encode, new_tokenizer
 from flax_modules import Decoder, DecoderConfig
 
 SMOLLM2_135M = DecoderConfig(
@@ -128,9 +129,9 @@ def _transformers_curve(run: Run, batches: np.ndarray, dtype: str, seed: int) ->
 
 
 def measure(run: Run) -> dict[str, Any]:
-    text = train.read_text(None)
-    tokens = train.encode(train.new_tokenizer(text), text)
-    batches = np.stack([train.batch_at(step, tokens, run.batch, run.sequence) for step in range(run.steps)])
+    text = read_text(None)
+    tokens = encode(new_tokenizer(text), text)
+    batches = np.stack([batch_at(step, tokens, run.batch, run.sequence) for step in range(run.steps)])
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
         futures = {
