@@ -41,12 +41,12 @@ def save(
         with processes.together():
             optional_import("safetensors")
             if is_writer:
-                stack.enter_context(_locked(folder))
-                stack.callback(_clear_drafts, folder)
-                recover(folder)
-                _clear_drafts(folder)
-                stale, skipped = prepare()
                 with _writing(folder):
+                    stack.enter_context(_locked(folder))
+                    stack.callback(_clear_drafts, folder)
+                    recover(folder)
+                    _clear_drafts(folder)
+                    stale, skipped = prepare()
                     _write(draft / _STALE, json_bytes({"names": sorted(set(stale) - set(files))}))
                     _write(draft / _NOTICE, _notice(draft))
         for name, content in files.items():
@@ -62,7 +62,7 @@ def save(
                     _sync_folders(draft / _FILES, draft, folder)
                     (draft / _NOTICE).replace(folder / (CONFIG if CONFIG in files else ADAPTER_CONFIG))
                     _sync_folders(folder)
-                recover(folder)
+                    recover(folder)
 
 
 def recover(folder: pathlib.Path) -> None:
@@ -72,18 +72,19 @@ def recover(folder: pathlib.Path) -> None:
             continue
         # A file that is missing from the draft has been moved by another process.
         moved = contextlib.suppress(FileNotFoundError)
-        with _writing(folder):
-            with moved:
-                for name in read_json(draft / _STALE)["names"]:
-                    (folder / name).unlink(missing_ok=True)
-            names = [pathlib.Path(root, name) for root, _, names in os.walk(draft / _FILES) for name in names]
-            for path in sorted(names, key=lambda path: (path.name == config, path)):
-                target = folder / path.relative_to(draft / _FILES)
-                target.parent.mkdir(exist_ok=True)
-                _sync_folders(folder)
-                with moved:
-                    path.replace(target)
+        with moved:
+            for name in read_json(draft / _STALE)["names"]:
+                (folder / name).unlink(missing_ok=True)
+        # A folder of the draft that cannot be listed must not pass for an empty one.
+        walk = os.walk(draft / _FILES, onerror=_raise_unless_missing)
+        paths = [pathlib.Path(root, name) for root, _, names in walk for name in names]
+        for path in sorted(paths, key=lambda path: (path.name == config, path)):
+            target = folder / path.relative_to(draft / _FILES)
+            target.parent.mkdir(exist_ok=True)
             _sync_folders(folder)
+            with moved:
+                path.replace(target)
+        _sync_folders(folder)
         shutil.rmtree(draft, ignore_errors=True)
 
 
@@ -101,6 +102,11 @@ def reading(config: pathlib.Path) -> Iterator[None]:
         raise OSError(f"{config.parent} was saved again while it was being read; load it again.")
 
 
+def _raise_unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
 def _notice(draft: pathlib.Path) -> bytes:
     return (
         f"A save to this folder has not finished. The files that it has yet to move here are in {draft.name}.\n"
@@ -116,11 +122,11 @@ def _committed_config(draft: pathlib.Path) -> str | None:
 
 def _clear_drafts(folder: pathlib.Path) -> None:
     for draft in folder.glob(f"{_DRAFT}*"):
-        if _committed_config(draft) is None:
-            # Without its notice, a writer on another host cannot commit what is left of its draft.
-            with contextlib.suppress(OSError):
-                (draft / _NOTICE).unlink()
-            shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):  # the next save tries again
+            if _committed_config(draft) is None:
+                # Without its notice, a writer on another host cannot commit what is left of its draft.
+                (draft / _NOTICE).unlink(missing_ok=True)
+                shutil.rmtree(draft)
 
 
 @contextlib.contextmanager

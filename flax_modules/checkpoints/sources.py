@@ -41,7 +41,7 @@ class Folder:
 
 
 class Snapshot(Folder):
-    """A repository, at the commit that gave its configuration. Files are fetched into the cache as they are needed."""
+    """A repository, at one commit. Files are fetched into the cache as they are needed."""
 
     def __init__(self, repository: str, subfolder: str, revision: str | None, **options: Any) -> None:
         self._hub, self._repository, self._options = optional_import("huggingface_hub"), repository, options
@@ -49,8 +49,9 @@ class Snapshot(Folder):
         self._listed: list[str] | None = None
         self._outage: Exception | None = None
         options["local_files_only"] |= self._hub.constants.HF_HUB_OFFLINE
+        commit = None if options["local_files_only"] else self._list(revision)
         try:
-            config = self._download(CONFIG, revision)
+            config = self._download(CONFIG, commit or revision)
         except (self._hub.errors.EntryNotFoundError, self._hub.errors.HfHubHTTPError) as error:
             # The Hub answers 401 for a name that does not exist, which is often a mistyped folder.
             if _status(error) not in (None, 404) and type(error) is not self._hub.errors.RepositoryNotFoundError:
@@ -62,8 +63,11 @@ class Snapshot(Folder):
         self.label = f"{repository}/{subfolder}".rstrip("/")
         # The cache keeps each commit's files in a folder of its name.
         self.commit = config.parents[self._prefix.count("/")].name
-        if not options["local_files_only"]:
-            self._list()
+        options["local_files_only"] |= self._outage is not None
+        if commit not in (None, revision):
+            # Only a download by the branch's name records its commit in the cache, for loading offline.
+            with contextlib.suppress(OSError):
+                self._download(CONFIG, revision)
 
     def names(self) -> list[str]:
         if self._outage is not None:
@@ -88,17 +92,18 @@ class Snapshot(Folder):
             return FileNotFoundError(f"The cache of {self.label} has no {what}; load it once while online.")
         return self._outage or super().lacks(what)
 
-    def _list(self) -> None:
+    def _list(self, revision: str | None) -> str | None:
+        """Learns the names of the files, and returns their commit."""
         try:
             token, timeout = self._options["token"], self._hub.constants.HF_HUB_ETAG_TIMEOUT
-            info = self._hub.model_info(self._repository, revision=self.commit, token=token, timeout=timeout)
+            info = self._hub.model_info(self._repository, revision=revision or "main", token=token, timeout=timeout)
         except Exception as error:  # a failed connection has the class of whichever HTTP client the library uses
             # A mirror may serve files and no lists. In an outage, a model that is in the cache still loads.
-            if _status(error) != 404:
-                self._outage, self._options["local_files_only"] = error, True
-        else:
-            names = (file.rfilename for file in info.siblings)
-            self._listed = sorted(name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
+            self._outage = None if _status(error) == 404 else error
+            return None
+        names = (file.rfilename for file in info.siblings)
+        self._listed = sorted(name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix))
+        return info.sha
 
     def _download(self, name: str, revision: str | None) -> pathlib.Path:
         try:

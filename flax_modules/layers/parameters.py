@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from flax_modules.checkpoints.files import read_tensors
 from flax_modules.parallel.launch import Operand
 from flax_modules.parallel.placement import Split
 from flax_modules.parallel.region import Region
@@ -110,11 +112,14 @@ class Layer(nnx.Module):
     def _weights(self) -> Weights:
         return _weights_of_children(self)
 
-    def load_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+    def load_weights(self, weights: Mapping[str, ArrayLike] | str | os.PathLike) -> None:
         """Replaces the parameters with whole, unpadded arrays in PyTorch's order, cast to the parameters' dtypes.
 
-        Each device receives only its shard. A wrong key, shape or dtype raises, and changes nothing.
+        `weights` may be the path of a safetensors file. Each device receives only its shard. A wrong key, shape or
+        dtype raises, and changes nothing.
         """
+        if isinstance(weights, str | os.PathLike):
+            weights = read_tensors(weights)
         if not isinstance(weights, Mapping):
             raise TypeError(f"weights is a {type(weights).__name__}; pass a mapping such as {{'weight': array}}.")
         slots = self._weights()
@@ -175,6 +180,9 @@ def _destination(current: Any, split: Split) -> jax.sharding.Sharding | None:
 def _whole_value(value: jax.Array, storage: Storage) -> np.ndarray:
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         value = multihost_utils.process_allgather(value, tiled=True)
+    elif isinstance(value, jax.Array):
+        # JAX keeps the host's copy for as long as the array that it was read from lives.
+        value = jax.device_put(value, may_alias=False)
     true_shape = (*value.shape[: value.ndim - len(storage.shape)], *storage.shape)
     array = np.asarray(value)[tuple(map(slice, true_shape))]
     return np.array(array.swapaxes(-1, -2) if storage.transposed else array, order="C")

@@ -1,7 +1,12 @@
 """Tiny random transformers models, and the comparison with them."""
 
+import json
+
 import jax
 import numpy as np
+import pytest
+import safetensors.numpy
+import tokenizers
 import torch
 import transformers
 
@@ -58,6 +63,35 @@ def load_in_transformers(name_or_folder):
     return transformers.AutoModelForCausalLM.from_pretrained(
         name_or_folder, dtype=torch.float32, attn_implementation="eager"
     )
+
+
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path) | changes
+    safetensors.numpy.save_file({name: value for name, value in tensors.items() if value is not None}, path)
+
+
+def tokenizer_files(word):
+    """A tokenizer and a chat template that know only `word`."""
+    return {
+        "tokenizer.json": tokenizers.Tokenizer(tokenizers.models.WordLevel({word: 0}, word)).to_str().encode(),
+        "tokenizer_config.json": b'{"tokenizer_class": "PreTrainedTokenizerFast"}',
+        "chat_template.jinja": word.encode(),
+    }
+
+
+def logits(reference):
+    return reference(input_ids=torch.tensor(batch()[0])).logits.detach().numpy()
 
 
 def batch(rows=4, length=LENGTH):

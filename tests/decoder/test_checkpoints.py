@@ -9,7 +9,6 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 import transformers
 from flax import nnx
@@ -19,6 +18,7 @@ from flax_modules.checkpoints import model_folder
 from flax_modules.checkpoints.files import json_bytes, read_json
 from flax_modules.decoder import config_json
 from tests.decoder import families
+from tests.decoder.families import edit_config, edit_tensors, logits
 from tests.modules.meshes import on_mesh
 from tests.project.checkout import ROOT
 
@@ -33,26 +33,11 @@ def folder(saved, tmp_path):
     return shutil.copytree(saved("llama")[1], tmp_path / "llama")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    path = folder / "model.safetensors"
-    tensors = safetensors.numpy.load_file(path) | changes
-    safetensors.numpy.save_file({name: value for name, value in tensors.items() if value is not None}, path)
-
-
 def assert_same_weights(model, reference):
     ours = model.export_weights()
     assert ours.keys() == dict(reference.named_parameters()).keys()
     for name, parameter in reference.named_parameters():
         np.testing.assert_array_equal(ours[name].astype(np.float32), parameter.detach().float().numpy())
-
-
-def logits(reference):
-    return reference(torch.tensor(families.batch()[0])).logits.detach().numpy()
 
 
 @pytest.mark.parametrize("family", families.SETTINGS)
@@ -71,7 +56,7 @@ def test_transformers_loads_what_we_save(family, saved, tmp_path):
     assert Decoder.from_pretrained(tmp_path).config.windows == model.config.windows
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("family", [families.slow("qwen3"), "gemma2"])
 def test_transformers_agrees_with_a_model_built_from_our_defaults(family, tmp_path):
     config = DecoderConfig(
         **SIZES | {"num_hidden_layers": 1}, model_type=family, sliding_window=3, initializer_range=0.3

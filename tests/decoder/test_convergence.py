@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.model import convergence, steps
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
 
 
 # At the higher rate some seeds, such as 4, amplify rounding past the tolerance.

@@ -7,7 +7,7 @@ import pytest
 
 from flax_modules import Decoder
 from tests.decoder import families
-from tests.decoder.families import assert_agrees, expected, loss_and_gradients
+from tests.decoder.families import assert_agrees, expected, loss_and_gradients, slow
 from tests.modules.meshes import on_mesh
 from tests.support.accuracy import relative_error
 
@@ -23,7 +23,7 @@ def padded_batch():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("family", families.SETTINGS)
+@pytest.mark.parametrize("family", ["llama", "gemma2", *map(slow, ["mistral", "qwen2", "qwen3"])])
 def test_loss_gradients_and_logits(family, saved):
     reference, folder = saved(family)
     ids, labels = families.batch()
@@ -45,9 +45,9 @@ def test_the_caps_and_the_window_matter_to_these_weights(change, saved):
 @pytest.mark.parametrize(
     ("family", "shape", "kind", "options"),
     [
-        ("gemma2", (2, 2, 2), "explicit", {"remat": True}),
+        slow("gemma2", (2, 2, 2), "explicit", {"remat": True}),
         ("qwen3", (1, 2, 4), "auto", {"tiled_mlp": True}),  # two devices share each key head
-        ("llama", (1, 1, 8), "explicit", {}),  # more devices than heads
+        slow("llama", (1, 1, 8), "explicit", {}),  # more devices than heads
     ],
 )
 def test_a_padded_batch_on_a_mesh(family, shape, kind, options, saved):
@@ -63,6 +63,7 @@ def test_a_padded_batch_on_a_mesh(family, shape, kind, options, saved):
 
 
 @pytest.mark.cpu
+@pytest.mark.exhaustive
 def test_holes_in_the_mask_and_a_batch_that_the_mesh_does_not_divide(saved):
     reference, folder = saved("qwen3")
     ids, labels = families.batch(rows=3)

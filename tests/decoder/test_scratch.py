@@ -40,7 +40,9 @@ def compile_step(monkeypatch, config, batch, length, **options):
     return offline.compile_offline(step, *shapes, compiler_options=steps.CUBLAS_ONLY | {"xla_gpu_autotune_level": 0})
 
 
-@pytest.mark.parametrize(("tiled", "limit_mib"), [(False, 16500), (True, 9000)])
+@pytest.mark.parametrize(
+    ("tiled", "limit_mib"), [(False, 16500), pytest.param(True, 9000, marks=pytest.mark.exhaustive)]
+)
 def test_the_step_stays_within_its_scratch_and_its_blocks_copy_no_activation(tiled, limit_mib, monkeypatch):
     build = compile_step(monkeypatch, steps.LLAMA_1B, 4, 4096, tiled_mlp=tiled)
     assert build.scratch_mib <= limit_mib
@@ -51,6 +53,7 @@ def test_the_step_stays_within_its_scratch_and_its_blocks_copy_no_activation(til
     assert tiled or "gated_gradients_from_product" in text
 
 
+@pytest.mark.exhaustive
 def test_rematerialised_blocks_do_not_outlive_their_backward_pass(monkeypatch):
     """A ragged last tile makes XLA choose a schedule that leaves attention's weight gradients to the end."""
     config, length = dataclasses.replace(steps.LLAMA_1B, num_hidden_layers=8), 69632

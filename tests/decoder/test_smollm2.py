@@ -10,7 +10,7 @@ from flax_modules import Decoder
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The end-of-turn token is this model's padding token too, whose lookup transformers gives no gradient.
@@ -30,6 +30,8 @@ def reference():
 def test_the_loss_and_every_gradient_match_transformers(shape, reference):
     ids, theirs = reference
     with on_mesh(shape, names=("fsdp", "model")) if shape else contextlib.nullcontext():
-        ours = families.loss_and_gradients(Decoder.from_pretrained(NAME), ids, ids)
+        model = Decoder.from_pretrained(NAME)
+        ours = families.loss_and_gradients(model, ids, ids)
+    assert {"tokenizer.json", "tokenizer_config.json", "generation_config.json"} <= model.config.files.keys()
     loss_error, gradient_error = families.assert_agrees(ours, theirs, tolerance=1e-3)
     print(f"The loss is off by {loss_error:.1e}, and the worst gradient by {gradient_error:.1e}.")

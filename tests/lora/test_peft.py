@@ -89,13 +89,15 @@ def test_a_mixed_batch_on_a_mesh(saved):
     assert relative_error(np.asarray(logits)[mask], expected[mask]) < 1e-4
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["mixed", families.slow("stabilised")])
 def test_peft_loads_what_we_save_and_transformers_what_we_merge(saved, name, tmp_path):
     base, theirs, folder = saved
     expected = their_logits(theirs, adapter_names=[name] * len(IDS))
     model = fm.Decoder.from_pretrained(folder / "base")
     fm.load_lora(model, folder / name)
     fm.save_lora(model, tmp_path / "adapter")
+    written = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+    assert written["target_modules"] == sorted(CONFIGS[name]["target_modules"])
     reloaded = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "adapter")
     assert relative_error(their_logits(reloaded), expected) < 1e-5
     before = fm.export_lora(model)
@@ -139,6 +141,7 @@ def test_a_saved_head_cannot_be_compared_with_an_abstract_one(saved):
         fm.load_lora(model, saved[2] / "mixed")
 
 
+@pytest.mark.exhaustive
 def test_the_example_trains_only_adapters(tmp_path, capsys):
     text, base, tuned = tmp_path / "text.txt", tmp_path / "base", tmp_path / "tuned"
     text.write_text("one two three four\n" * 20)

@@ -1,0 +1,183 @@
+"""What transformers loads, we load with its logits, and save again without losing what other programs read."""
+
+import dataclasses
+import json
+import shutil
+import time
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import transformers
+from flax import nnx
+
+from flax_modules import Decoder, Linear, Nvfp4Linear
+from tests.decoder import families
+from tests.decoder.families import edit_config, edit_tensors, logits, slow
+from tests.modules.meshes import on_mesh
+from tests.support.accuracy import relative_error
+
+pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem]
+
+PER_PAIR = {"short_factor": [1, 1.5, 2, 3], "long_factor": [2, 4, 6, 9]}
+ALTERNATING = ["full_attention", "sliding_attention"]
+
+
+@pytest.fixture
+def copy_of(saved, tmp_path):
+    return lambda family: shutil.copytree(saved(family)[1], tmp_path / family)
+
+
+def rope(scheme, **settings):
+    return {"rope_parameters": {"rope_type": scheme, "rope_theta": 100.0, **settings}}
+
+
+def assert_same_logits_there_and_back(folder, target):
+    expected = logits(families.load_in_transformers(folder))
+    model = Decoder.from_pretrained(folder)
+    assert relative_error(jax.jit(Decoder.__call__)(model, families.batch()[0]), expected) < 1e-5
+    model.save_pretrained(target)
+    assert relative_error(logits(families.load_in_transformers(target)), expected) < 1e-5
+    assert Decoder.from_pretrained(target).config.rope_scaling == model.config.rope_scaling
+
+
+@pytest.mark.filterwarnings("ignore:.*(RoPE ignores|is ignored)")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", rope("yarn", factor=None, attn_factor=0.8) | {"original_max_position_embeddings": 16}),
+        ("mistral", rope("dynamic", factor=3.0) | {"max_position_embeddings": 8, "layer_types": ALTERNATING}),
+        slow("llama", rope("dynamic", factor=3.0)),
+        slow("llama", rope("longrope", original_max_position_embeddings=11, **PER_PAIR)),
+        slow("qwen2", rope("longrope", factor=2.0, **PER_PAIR) | {"original_max_position_embeddings": 12}),
+        slow("gemma2", rope("proportional", factor=2.0) | {"partial_rotary_factor": 0.5}),
+        slow("llama", rope("default", factor=4.0, partial_rotary_factor=0.5) | {"rope_interleaved": True}),
+        slow("qwen3", rope("default") | {"partial_rotary_factor": 0.5, "hidden_act": "gelu_python"}),
+        slow("llama", {"attention_dropout": 0.1, "hidden_act": "gelu_fast", "initializer_range": 0.0}),
+    ],
+    ids=str,
+)
+def test_settings_that_transformers_loads(family, changes, copy_of, tmp_path):
+    edit_config(folder := copy_of(family), **changes)
+    assert_same_logits_there_and_back(folder, tmp_path / "again")
+
+
+def test_a_tied_configuration_with_a_different_head_is_untied(copy_of, tmp_path):
+    edit_config(folder := copy_of("llama"), tie_word_embeddings=True)
+    with pytest.warns(UserWarning, match="loaded untied"):
+        assert_same_logits_there_and_back(folder, tmp_path / "again")
+
+
+def test_a_model_saved_without_its_head_or_under_another_name(saved, tmp_path):
+    reference, source = saved("qwen2")
+    reference.model.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    edit_config(tmp_path, transformers_weights="tuned.safetensors")
+    np.testing.assert_array_equal(logits(families.load_in_transformers(tmp_path)), logits(reference))
+    loaded, expected = (Decoder.from_pretrained(folder).export_weights() for folder in (tmp_path, source))
+    np.testing.assert_equal(loaded, expected)
+
+
+@pytest.mark.parametrize("family", families.SETTINGS)
+def test_a_round_trip_keeps_every_entry_and_file(family, copy_of, tmp_path):
+    folder, stray = copy_of(family), {"rope_type": "yarn", "factor": 2.0, "attn_factor": 0.8}
+    stray["original_max_position_embeddings"] = 32
+    edit_config(folder, rope_scaling=stray, original_max_position_embeddings=32, attention_dropout=0.1, own=["é"])
+    edit_config(
+        folder, **{"gemma2": {"hidden_act": "gelu_pytorch_tanh"}, "llama": {"sliding_window": 9}}.get(family, {})
+    )
+    transformers.GenerationConfig(eos_token_id=[2, 7]).save_pretrained(folder)
+    (folder / "additional_chat_templates").mkdir()
+    files = families.tokenizer_files("word") | {"additional_chat_templates/tools.jinja": b"\xef\xbb\xbftools\r\n"}
+    for name, content in (files | {"optimizer.pt": b"", "notes.txt": b""}).items():
+        (folder / name).write_bytes(content)
+    with pytest.warns(UserWarning, match="attn_factor|attention_dropout"):
+        model = Decoder.from_pretrained(folder)
+    before = json.loads((folder / "config.json").read_text())
+    shutil.rmtree(folder)
+
+    model.save_pretrained(target := tmp_path / "again")
+    after = json.loads((target / "config.json").read_text())
+    respelled = {"dtype", "rope_parameters", "transformers_version"}
+    assert {name: after.get(name, "lost") for name in before.keys() - respelled} == {
+        name: before[name] for name in before.keys() - respelled
+    }
+    assert {name: (target / name).read_bytes() for name in files} == files
+    assert not (target / "notes.txt").exists()
+    assert families.load_in_transformers(target).generation_config.eos_token_id == [2, 7]
+
+
+def test_models_that_differ_only_in_their_files_keep_their_own_through_jit(saved):
+    first, second = (Decoder.from_pretrained(saved("llama")[1]) for _ in range(2))
+    second.config = dataclasses.replace(second.config, files=families.tokenizer_files("second"))
+    assert dataclasses.replace(second.config, rms_norm_eps=0.5).files == second.config.files
+    assert "files" not in json.dumps(dataclasses.asdict(second.config)) + repr(second.config)
+    step = jax.jit(lambda model: model)
+    assert [step(model).config.files for model in (first, second)] == [first.config.files, second.config.files]
+
+
+def test_whose_tokenizer_a_folder_ends_with(saved, tmp_path):
+    def words():
+        return {
+            path.name: path.read_bytes() for path in tmp_path.iterdir() if "token" in path.name or ".jinja" in path.name
+        }
+
+    model, mine = Decoder.from_pretrained(saved("llama")[1]), {"tokenizer.model": b"mine"}
+    bare = dataclasses.replace(model.config, files=None)
+    model.config = dataclasses.replace(bare, files=families.tokenizer_files("kept"))
+    (tmp_path / "tokenizer.model").write_bytes(b"mine")
+    model.save_pretrained(tmp_path)
+    assert words() == mine
+    with pytest.warns(UserWarning, match=r"replace tokenizer\.model"):
+        model.save_pretrained(tmp_path)
+    assert words() == model.config.files
+    model.config = bare
+    model.save_pretrained(tmp_path)
+    assert words() == families.tokenizer_files("kept")
+    model.save_pretrained(tmp_path, files=mine)
+    assert words() == mine
+    with pytest.raises(ValueError, match=r"files holds '\.\./tokenizer\.json'"):
+        model.save_pretrained(tmp_path, files={"../tokenizer.json": b""})
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"num_hidden_layers": 1000}, {"num_hidden_layers": 10**9}, {"head_dim": 10**10}, {"vocab_size": 10**12}],
+    ids=str,
+)
+def test_sizes_that_the_files_contradict_are_refused_at_once(changes, copy_of):
+    edit_config(folder := copy_of("gemma2"), layer_types=None, **changes)
+    edit_tensors(
+        folder, {"model.layers.999999999.input_layernorm.weight": np.ones(16)} if 10**9 in changes.values() else {}
+    )
+    start = time.process_time()
+    with pytest.raises(ValueError, match=r"config\.json"):
+        Decoder.from_pretrained(folder)
+    assert time.process_time() - start < 3
+
+
+def test_saving_leaves_no_host_copy_on_sharded_arrays(tmp_path):
+    families.random_model("mistral", vocab_size=2**15).save_pretrained(tmp_path)
+    with on_mesh((2, 2), names=("fsdp", "model")):
+        model = Decoder.from_pretrained(tmp_path)
+    tracemalloc.start()
+    model.save_pretrained(tmp_path)
+    size = sum(weight.nbytes for weight in model.export_weights().values())
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < size / 4
+
+
+def test_an_nvfp4_file_is_read_without_torch(tmp_path):
+    def build():
+        return Nvfp4Linear(Linear(32, 8, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)), global_scale=3.0)
+
+    weights = nnx.jit(build)().export_weights()
+    safetensors.numpy.save_file(weights, tmp_path / "layer.safetensors")
+    loaded = nnx.eval_shape(build)
+    loaded.load_weights(tmp_path / "layer.safetensors")
+    for name, array in loaded.export_weights().items():
+        assert (array.dtype, array.tobytes()) == (weights[name].dtype, weights[name].tobytes())
