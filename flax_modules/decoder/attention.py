@@ -14,9 +14,9 @@ from flax_modules.decoder.config import DecoderConfig
 from flax_modules.layers.linear import Linear
 from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer
-from flax_modules.parallel import collectives, launch
+from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import axis_size
-from pallas_kernels.internal import current_gpu
+from pallas_kernels.internal import Placed, current_gpu, run_as_placed
 
 type Tables = tuple[jax.Array, jax.Array]
 
@@ -48,6 +48,7 @@ class Attention(Layer):
         self, q: jax.Array, k: jax.Array, v: jax.Array, tables: Tables, adapter_ids: jax.Array | None
     ) -> jax.Array:
         norms = (self.q_norm, self.k_norm) if self.config.model_type == "qwen3" else ()
+        options: dict[str, Any] = {"config": self.config, "window": self.window, "implementation": self.implementation}
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty or mesh.manual_axes:
             if self.axis not in mesh.auto_axes and self.config.key_heads % axis_size(mesh, self.axis):
@@ -55,42 +56,49 @@ class Attention(Layer):
                     f"Inside shard_map, mesh axis {self.axis!r} must divide num_key_value_heads="
                     f"{self.config.key_heads}. Use a smaller axis, or call the model outside shard_map."
                 )
-            return self.o_proj(self._attend(q, k, v, tables, norms), adapter_ids=adapter_ids)
+            return self.o_proj(_attend(q, k, v, tables, norms, **options), adapter_ids=adapter_ids)
 
         # Each device attends with its own sequences and, where the axis divides them, its own heads.
-        batch, devices = batches.splitting_axes(len(q), self.axis), axis_size(mesh, self.axis)
-        q_spec, k_spec = (
-            (batch, (), (self.axis,) if self.axis and heads % devices == 0 else ())
-            for heads in (self.config.num_attention_heads, self.config.key_heads)
+        heads, devices = {"n": self.config.num_attention_heads, "m": self.config.key_heads}, axis_size(mesh, self.axis)
+        fixed = {dim: (self.axis,) if self.axis and count % devices == 0 else () for dim, count in heads.items()}
+        attended = run_as_placed(
+            mesh,
+            _attend,
+            Placed(q, "... _ n", (batches.splitting_axes(len(q), self.axis),)),
+            *(Placed(array, "... _ m") for array in (k, v)),
+            tuple(Placed(table, "... _ _") for table in tables),
+            jax.tree.map(lambda scale: Placed(scale, "_"), norms),
+            results="... _ n",
+            fixed=fixed,
+            sharing_keys=None if fixed["n"] == fixed["m"] else self.axis,
+            **options,
         )
-        table_spec = (batch if len(tables[0]) > 1 else (), (), ())
-        specs = q_spec, k_spec, k_spec, table_spec, table_spec
+        return self.o_proj(attended, adapter_ids=adapter_ids)
 
-        @jax.shard_map(in_specs=(jax.P(), *map(launch.partition_spec, specs)), out_specs=launch.partition_spec(q_spec))
-        def on_shard(norms: tuple[RMSNorm, ...], q: Any, k: Any, v: Any, cos: Any, sin: Any) -> jax.Array:
-            if q_spec != k_spec:
-                k, v = (self._own_key_heads(array, devices) for array in (k, v))
-            return self._attend(q, k, v, (cos, sin), norms)
 
-        placed = [launch.reshard(array, mesh, spec) for array, spec in zip((q, k, v, *tables), specs, strict=True)]
-        return self.o_proj(on_shard(norms, *placed), adapter_ids=adapter_ids)
-
-    def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, tables: Tables, norms: tuple[RMSNorm, ...]
-    ) -> jax.Array:
-        config, shape = self.config, q.shape
-        q, k, v = (array.reshape(*shape[:2], -1, config.head_size) for array in (q, k, v))
-        if norms:
-            q, k = norms[0](q), norms[1](k)
-        q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=self.implementation)
-        scale = (config.query_pre_attn_scalar or config.head_size) ** -0.5
-        return causal_attention(q, k, v, scale, self.window, config.attn_logit_softcapping).reshape(shape)
-
-    def _own_key_heads(self, whole: jax.Array, devices: int) -> jax.Array:
-        """The keys or values of this device's query heads, where devices share key heads."""
-        count = self.config.key_heads
-        heads = jnp.repeat(whole.reshape(*whole.shape[:2], count, -1), math.lcm(count, devices) // count, axis=2)
-        return collectives.own_slice(heads, self.axis, 2).reshape(*whole.shape[:2], -1)
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    tables: Tables,
+    norms: tuple[RMSNorm, ...],
+    *,
+    config: DecoderConfig,
+    window: int | None,
+    implementation: pallas_kernels.Implementation | None,
+    sharing_keys: str | None = None,
+) -> jax.Array:
+    """`sharing_keys` is a mesh axis that splits the query heads alone, so that its devices share key heads."""
+    shape = q.shape
+    q, k, v = (array.reshape(*shape[:2], -1, config.head_size) for array in (q, k, v))
+    if sharing_keys:
+        copies = math.lcm(config.key_heads, jax.lax.axis_size(sharing_keys)) // config.key_heads
+        k, v = (collectives.own_slice(jnp.repeat(array, copies, axis=2), sharing_keys, 2) for array in (k, v))
+    if norms:
+        q, k = norms[0](q), norms[1](k)
+    q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=implementation)
+    scale = (config.query_pre_attn_scalar or config.head_size) ** -0.5
+    return causal_attention(q, k, v, scale, window, config.attn_logit_softcapping).reshape(shape)
 
 
 def causal_attention(

@@ -23,7 +23,7 @@ DEFAULT_BIAS_INIT = nnx.initializers.zeros_init()
 
 
 class Projection(NamedTuple):
-    """A linear layer's weights: `Operand`s outside a region, and one device's arrays inside it."""
+    """A linear layer's weights: `Placed` outside a region, and one device's arrays inside it."""
 
     kernel: Any
     bias: Any
@@ -123,8 +123,8 @@ class Linear(Adaptable):
         if self.parallel == "row" or not reduce:
             unbiased = weights._replace(bias=None)
             return region.run_and_sum(_linear, inputs, unbiased, bias=weights.bias, reduce=reduce, **self._tiling())
-        out_specs = region.output(split=not self.gather_output)
-        return region.run(_linear, inputs, weights, out_specs=out_specs, gather=self.gather_output, **self._tiling())
+        results, gather_axis = ("... _", region.axis) if self.gather_output else ("... t", None)
+        return region.run(_linear, inputs, weights, results=results, gather_axis=gather_axis, **self._tiling())
 
     def _projection(self, region: Region, dtype: DTypeLike, adapter_ids: ArrayLike | None) -> Projection:
         bias = None if self.bias is None else self._bias_storage.operand(region, self.bias, dtype)
@@ -162,11 +162,10 @@ def _linear(
     x: jax.Array,
     weights: Projection,
     *,
-    axis: str | None,
-    gather: bool = False,
+    gather_axis: str | None = None,
     tiled: bool = False,
     num_shards: int | None = None,
 ) -> jax.Array:
     tiled = tiled and not weights.per_request
     y = pallas_kernels.tiled(project, x, weights, num_shards=num_shards) if tiled else project(x, weights)
-    return collectives.all_gather(y, axis, -1, invariant=True) if gather else y
+    return collectives.all_gather(y, gather_axis, -1, invariant=True)

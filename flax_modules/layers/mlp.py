@@ -14,13 +14,14 @@ from flax_modules.layers import arguments
 from flax_modules.layers.linear import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Linear, Projection, project
 from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
 from flax_modules.layers.parameters import Initializer, Layer
-from flax_modules.parallel.placement import AxisNames, require_divisible, round_up
+from flax_modules.parallel.placement import AxisNames, require_divisible
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
 from pallas_kernels.internal import (
     GATED_ACTIVATIONS,
     GatedActivation,
     require_activation,
+    round_up,
     vary,
     varying_axes,
 )
@@ -239,7 +240,6 @@ def _gated_mlp(
     up: Projection,
     down: Projection,
     *,
-    axis: str | None,
     tiled: bool,
     num_shards: int | None,
     save_product: bool,
@@ -276,7 +276,6 @@ def _plain_mlp(
     up: Projection,
     down: Projection,
     *,
-    axis: str | None,
     activation: Callable[[jax.Array], jax.Array],
     implementation: Implementation | None,
 ) -> jax.Array:

@@ -11,9 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 import pallas_kernels
 from flax_modules.layers import arguments
 from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
-from flax_modules.parallel import collectives
-from flax_modules.parallel.placement import make_placement, require_divisible
-from flax_modules.parallel.region import Region
+from flax_modules.parallel import manual
+from flax_modules.parallel.placement import make_placement, mesh_of, require_divisible
 from pallas_kernels import Implementation
 
 
@@ -89,10 +88,9 @@ class RMSNorm(Layer):
         if scale is None:
             return x, None
         # The op follows the tokens' real sharding, so only a gather in the caller's shard_map is left to us.
-        region = Region(self._placement, x, scale)
-        for axis, dim, _ in region.weight(scale, self._storage.split, self._storage.shape).gathers:
-            if axis in region.mesh.manual_axes:
-                scale = collectives.all_gather(scale, axis, dim, invariant=True)
+        mesh = mesh_of(scale, x)
+        self._placement.require_axes(mesh)
+        scale, _ = manual.parameter(scale, self._storage.split, self._storage.shape, mesh)
         return x, scale.astype(x.dtype)
 
     def _options(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pallas_kernels.internal import vary
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Nvfp4Kernel:
-    """A checkpoint's arrays: `Operand`s outside a region, and one device's arrays inside it.
+    """A checkpoint's arrays: `Placed` outside a region, and one device's arrays inside it.
 
     Attributes:
       input_axes: The mesh axes that split the input. A dynamic scale spans them, so no mesh changes the result.

@@ -15,9 +15,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.checkpoints.files import read_tensors
-from flax_modules.parallel.launch import Operand
 from flax_modules.parallel.placement import Split
 from flax_modules.parallel.region import Region
+from pallas_kernels.internal import Placed
 
 Initializer = jax.nn.initializers.Initializer
 
@@ -62,7 +62,7 @@ class Storage:
             return kind(value, out_sharding=self.split)
         return kind(value, out_sharding=self.split, eager_sharding=False)
 
-    def operand(self, region: Region, param: nnx.Param, dtype: DTypeLike) -> Operand:
+    def operand(self, region: Region, param: nnx.Param, dtype: DTypeLike) -> Placed:
         """The parameter as an input of `region`, which computes in `dtype`."""
         value = jnp.asarray(param[...])  # a restored checkpoint may hold NumPy arrays
         # Ops take mixed dtypes and then skip rounding the gradient, so narrow a weight only to shrink its gather.

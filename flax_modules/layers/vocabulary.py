@@ -15,8 +15,6 @@ from flax_modules.layers.linear import DEFAULT_KERNEL_INIT
 from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
 from flax_modules.layers.vocabulary_shards import Table
 from flax_modules.lora.adapter import Adaptable, Lora
-from flax_modules.parallel import launch
-from flax_modules.parallel.launch import Operand
 from flax_modules.parallel.placement import (
     DEFAULT_AXIS,
     AxisNames,
@@ -24,11 +22,11 @@ from flax_modules.parallel.placement import (
     axis_size,
     axis_tuple,
     make_placement,
-    round_up,
+    mesh_of,
 )
-from flax_modules.parallel.region import Region, mesh_of
+from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-from pallas_kernels.internal import varying_axes
+from pallas_kernels.internal import Placed, round_up, varying_axes
 
 type Parallel = Literal["vocab", "column", "row"] | None
 
@@ -106,7 +104,8 @@ class _VocabularyLayer(Layer):
             self._adapter_operands(region, adapter_ids),
             region.per_token("labels", labels),
             arrays,
-            out_specs=(jax.P(), launch.partition_spec(region.token_spec)),
+            results=", ...",
+            axis=region.axis,
             table=self._table,
             data_axis=manual_data_axes + region.data_axes or None,
             **{"implementation": self.implementation, **_static(options)},
@@ -126,13 +125,14 @@ class _VocabularyLayer(Layer):
         region, x, table = self._enter(self._placement, x)
         inputs = region.features(x, self.features_padded, split=self._table.by_features)
         operands = inputs, table, self._adapter_operands(region, adapter_ids)
+        shard: dict[str, Any] = {"axis": region.axis, "table": self._table}
         if self._table.by_features:
-            return region.run_and_sum(vocabulary_shards.partial_logits, *operands, table=self._table)
+            return region.run_and_sum(vocabulary_shards.partial_logits, *operands, **shard)
         gather = self.gather_output or self.parallel is None
-        out_specs = region.output(split=not gather)
-        return region.run(vocabulary_shards.logits, *operands, out_specs=out_specs, table=self._table, gather=gather)
+        results = "... _" if gather else "... t"
+        return region.run(vocabulary_shards.logits, *operands, results=results, gather=gather, **shard)
 
-    def _enter(self, placement: Placement, x: ArrayLike) -> tuple[Region, jax.Array, Operand]:
+    def _enter(self, placement: Placement, x: ArrayLike) -> tuple[Region, jax.Array, Placed]:
         weight = self._param()[...]
         x = arguments.activations(x, self.dtype, weight)
         region = Region(placement, x, weight)
@@ -140,33 +140,21 @@ class _VocabularyLayer(Layer):
 
     def _padded(self, region: Region, x: jax.Array) -> jax.Array:
         """`x` with the stored number of features, or one device's share of them in the caller's `shard_map`."""
-        width, manual = x.shape[-1], region.axis in region.mesh.manual_axes
-        if manual and width * axis_size(region.mesh, region.axis) == self.features_padded:
+        width = x.shape[-1]
+        if region.manual_axis and width * axis_size(region.mesh, region.axis) == self.features_padded:
             if width != self.features or region.axis in varying_axes(x):
                 return x
         elif width != self.features and not (self._table.by_features and width == self.features_padded):
             raise ValueError(f"x has shape {x.shape}; its last axis must have the layer's {self.features} features.")
-        if width == self.features_padded:
-            return x
-        x = launch.reshard(x, region.mesh, (*launch.explicit_spec(x)[:-1], ()))
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, self.features_padded - width)])
+        return _pad_last_axis(x, self.features_padded)
 
-    def _per_class(self, region: Region, name: str, values: ArrayLike | None) -> Operand | None:
+    def _per_class(self, region: Region, name: str, values: ArrayLike | None) -> Placed | None:
         if values is None:
             return None
         values = jnp.asarray(values)
         if values.shape != (self.num_embeddings,):
             raise ValueError(f"{name} has shape {values.shape}; it must be ({self.num_embeddings},), one per class.")
-        if self.vocab_size_padded != self.num_embeddings:
-            values = jnp.pad(
-                launch.reshard(values, region.mesh, ((),)), (0, self.vocab_size_padded - self.num_embeddings)
-            )
-        return region.weight(values, (region.axis,), values.shape)
-
-    def _zeros(self, like: jax.Array, token_ndim: int, width: int, dtype: DTypeLike) -> jax.Array:
-        mesh, spec = mesh_of(like), launch.partition_spec(launch.explicit_spec(like)[:token_ndim])
-        sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
-        return jnp.zeros((*like.shape[:token_ndim], width), dtype, out_sharding=sharding)
+        return region.weight(_pad_last_axis(values, self.vocab_size_padded), (region.axis,), (self.vocab_size_padded,))
 
 
 class Embedding(_VocabularyLayer):
@@ -226,11 +214,13 @@ class Embedding(_VocabularyLayer):
         region = Region(self._placement, ids, self.embedding[...], lookup=True)
         dtype = jnp.dtype(self.dtype or self.embedding.dtype)
         operands = region.per_token("ids", ids), self._storage.operand(region, self.embedding, dtype)
+        shard: dict[str, Any] = {"axis": region.axis, "table": self._table, "dtype": dtype}
         if not self._table.by_features:
-            return region.run_and_sum(vocabulary_shards.owned_vectors, *operands, table=self._table, dtype=dtype)
-        options = {"table": self._table, "dtype": dtype, "gather": self.gather_output}
-        out_specs = region.output(split=not self.gather_output)
-        return region.run(vocabulary_shards.sliced_vectors, *operands, out_specs=out_specs, **options)
+            return region.run_and_sum(vocabulary_shards.owned_vectors, *operands, **shard)
+        results = "... _" if self.gather_output else "... t"
+        return region.run(
+            vocabulary_shards.sliced_vectors, *operands, results=results, gather=self.gather_output, **shard
+        )
 
     def attend(self, x: ArrayLike) -> jax.Array:
         """The logits `x @ embedding.T`, shaped like those of an `LMHead`."""
@@ -239,7 +229,7 @@ class Embedding(_VocabularyLayer):
     def skip_forward(self, ids: ArrayLike) -> jax.Array:
         """Zeros of shape `[*ids.shape, features]`, with no work or communication, for a pipeline's other stages."""
         ids = jnp.asarray(ids)
-        return self._zeros(ids, ids.ndim, self.features, self.dtype or self.embedding.dtype)
+        return _zeros(ids, ids.ndim, self.features, self.dtype or self.embedding.dtype)
 
     def _param(self) -> nnx.Param:
         return self.embedding
@@ -298,10 +288,27 @@ class LMHead(Adaptable, _VocabularyLayer):
     def skip_forward(self, x: ArrayLike) -> jax.Array:
         """Zeros of shape `[..., num_embeddings]`, with no work or communication, for a pipeline's other stages."""
         x = jnp.asarray(x)
-        return self._zeros(x, x.ndim - 1, self.num_embeddings, x.dtype)
+        return _zeros(x, x.ndim - 1, self.num_embeddings, x.dtype)
 
     def _param(self) -> nnx.Param:
         return self.kernel
+
+
+def _token_sharding(like: jax.Array, rank: int) -> NamedSharding | None:
+    """The Explicit axes on the first `rank` dimensions of `like`, and no others."""
+    mesh = mesh_of(like)
+    return NamedSharding(mesh, jax.P(*jax.typeof(like).sharding.spec.partitions[:rank])) if mesh.explicit_axes else None
+
+
+def _zeros(like: jax.Array, rank: int, width: int, dtype: DTypeLike) -> jax.Array:
+    return jnp.zeros((*like.shape[:rank], width), dtype, out_sharding=_token_sharding(like, rank))
+
+
+def _pad_last_axis(x: jax.Array, width: int) -> jax.Array:
+    if x.shape[-1] == width:
+        return x
+    sharding = _token_sharding(x, x.ndim - 1)
+    return jnp.pad(jax.reshard(x, sharding) if sharding else x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
 
 
 def _static(options: dict[str, Any]) -> dict[str, Any]:

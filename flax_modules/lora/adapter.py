@@ -29,7 +29,7 @@ class LoraWeights(NamedTuple):
 
 
 class Lora(NamedTuple):
-    """An adapter in a call, its scale already in `b`: `Operand`s outside a region, one device's arrays inside it."""
+    """An adapter in a call, its scale already in `b`: `Placed` outside a region, one device's arrays inside it."""
 
     a: Any
     b: Any
@@ -144,7 +144,8 @@ class Adaptable(Layer):
         a_operand, b_operand = (region.weight(value, storage.split, storage.padded_shape) for value, storage in pairs)
         if ids is None:
             return Lora(a_operand, b_operand, None)
-        return Lora(a_operand, b_operand, region.per_request(arguments.adapter_ids(ids, form.count or 1)))
+        ids = arguments.adapter_ids(ids, form.count or 1)
+        return Lora(a_operand, b_operand, region.per_token("adapter_ids", ids, or_sequence=True))
 
     def _base_weight(self) -> Any:
         return self.kernel.get_value()

@@ -42,14 +42,6 @@ def fill_padding(x: jax.Array, axis: str | None, true_size: int, value: float) -
     return jnp.where(first_index(axis, width) + jnp.arange(width, dtype=jnp.int32) < true_size, x, value)
 
 
-def sum_shards(partial: jax.Array, axis: str | None, scatter_dim: int | None) -> jax.Array:
-    if axis is None:
-        return partial
-    if scatter_dim is None:
-        return lax.psum(partial, axis)
-    return lax.psum_scatter(partial, axis, scatter_dimension=scatter_dim, tiled=True)
-
-
 def on_first_shard(x: jax.Array, axis: str | None) -> jax.Array:
     """`x` on one device and zero on the others, so that a sum over them counts it once."""
     return x if axis is None else jnp.where(lax.axis_index(axis) == 0, x, 0)

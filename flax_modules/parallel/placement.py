@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Hashable, Iterable
 
 import jax
 from jax.sharding import AbstractMesh
+
+from pallas_kernels.internal import Layout, round_up, typed_layout
 
 type Split = tuple[str | None, ...]
 """For each axis of a parameter, the mesh axis that splits it."""
@@ -43,6 +46,27 @@ class Placement:
                     f"Pass one of those, or add {name!r} to the mesh; its size may be 1."
                 )
 
+    def scatter_dim(self, ndim: int) -> int | None:
+        """`scatter_axis` counted from the front, for activations of `ndim` axes."""
+        if self.scatter_axis is not None and not -ndim <= self.scatter_axis < ndim:
+            raise ValueError(f"scatter_axis={self.scatter_axis} is out of range for activations of {ndim} axes.")
+        return None if self.scatter_axis is None else self.scatter_axis % ndim
+
+    def layout_of(self, x: jax.Array, mesh: AbstractMesh, rank: int) -> Layout:
+        """How `x`, with `rank` token axes, is split: read from its type where that tells, and assumed for Auto axes."""
+        layout = list(typed_layout(x))
+
+        def assume(name: str | None, dims: Iterable[int]) -> None:
+            even = [dim for dim in dims if x.shape[dim] % axis_size(mesh, *layout[dim], name) == 0]
+            if name in mesh.auto_axes and even:
+                layout[even[0]] += (name,)
+
+        others = (name for name in mesh.axis_names if name != self.model_axis)
+        for name in others if self.data_axes is None else self.data_axes:
+            assume(name, range(rank))
+        assume(self.axis, [dim for dim in range(rank) if dim == self.scatter_dim(rank + 1)])
+        return tuple(layout)
+
 
 def make_placement(
     axis: str | None,
@@ -75,7 +99,13 @@ def axis_tuple(names: AxisNames | None) -> tuple[str, ...] | None:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def axis_size(mesh: AbstractMesh, *names: str | None) -> int:
+def mesh_of(*arrays: jax.Array) -> AbstractMesh:
+    """The context mesh, or else that of the first array that has one."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def axis_size(mesh: AbstractMesh, *names: Hashable) -> int:
     """The number of devices along the named axes; absent ones count as 1."""
     return math.prod(mesh.shape.get(name, 1) for name in names)
 
@@ -87,7 +117,3 @@ def require_divisible(argument: str, size: int, axis: str | None) -> None:
             f"{argument}={size} cannot be split over the {devices} devices of mesh axis {axis!r}. "
             f"Use a multiple of {devices}, such as {round_up(size, devices)}, or name a smaller axis."
         )
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

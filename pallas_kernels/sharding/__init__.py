@@ -35,9 +35,9 @@ def run_on_shards(
       op: The op's public name.
       local: Returns an array, or a tuple of arrays and Nones if the rule has several results. It must be right
         inside `shard_map`, and close over no array. If its first result is a scalar, no other has a gradient.
-      rule: Names the dimensions of operands and results, as in "... h, h f, +f -> ... f". `...` is the token axes,
-        aligned to the right; `_` is a dimension that stays whole, and `*` any number of them. `+` marks a bias of
-        the first result: where shards are summed, `local` gets None for it, and it is added once afterwards.
+      rule: Names the dimensions of operands and results, as in "... h, h f, +f -> ... f". `...` is the token axes
+        `token0 token1`, aligned to the right; `_` is a dimension that stays whole, and `*` any number of them. `+`
+        marks a bias of the first result: where shards are summed, `local` gets None for it, and it is added after.
       *operands: The main activation first. An absent one is None.
       whole: The dimensions that `local` needs whole. It treats the others' elements independently, except:
       summed: The dimensions that `local` sums over. Where one is split, the shards' results are added.
@@ -52,10 +52,8 @@ def run_on_shards(
     mesh = _open_mesh(operands)
     if mesh is None:
         return warn_if_mesh_is_hidden(op, local(*operands, **options))
-    shapes = tuple(None if operand is None else operand.shape for operand in operands)
-    meaning: dict[str, Any] = {"whole": whole, "summed": summed, "keeps": keeps, "named": named or {}}
-    meaning["follows"] = follows or {}
-    call = describe(op, local, rule, shapes, **meaning, options=options, open_axes=mesh.explicit_axes + mesh.auto_axes)
+    meaning: dict[str, Any] = {"whole": whole, "summed": summed, "keeps": keeps, "named": named, "follows": follows}
+    call = describe(op, local, rule, operands, options, **meaning, open_axes=mesh.explicit_axes + mesh.auto_axes)
     _require_varying_types(call, mesh)
     # Under jit, a call made eagerly is one program rather than one for each of its steps.
     try:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 import jax
+from jax.experimental import io_callback
 from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import AbstractMesh, AxisType
 
@@ -13,7 +14,7 @@ from pallas_kernels.sharding.explicit import execute_by_types, plan_from_types, 
 from pallas_kernels.sharding.job import launch
 from pallas_kernels.sharding.partitioned import execute_in_compiler, open_axes
 from pallas_kernels.sharding.passes import Inputs, run_in_passes, values
-from pallas_kernels.sharding.plan import spec_of, unsplit
+from pallas_kernels.sharding.plan import spec_of
 
 _logger = logging.getLogger("pallas_kernels")
 
@@ -31,7 +32,7 @@ def run_empty(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
     """Runs a call with an empty operand as plain JAX, since XLA can crash on a `shard_map` of one."""
 
     def run(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
-        return unsplit(call, mesh).compute(operands)
+        return plan_from_types(call, mesh, operands).compute(operands)
 
     return _with_auto_axes(run, call, mesh, operands)
 
@@ -77,6 +78,21 @@ def _obstacle(call: Call, mesh: AbstractMesh, operands: Arrays) -> str | None:
 
 
 def _calls_host(jaxpr: Jaxpr) -> bool:
-    if any(type(effect).__name__.endswith(("IOEffect", "DebugEffect")) for effect in jaxpr.effects):
-        return True
-    return any(eqn.primitive.name == "pure_callback" for eqn in jaxpr.eqns) or any(map(_calls_host, subjaxprs(jaxpr)))
+    """An interpreted kernel shows only by its effects, and a pure callback only by its primitive."""
+    known = _callbacks()
+    primitives = {eqn.primitive for eqn in known.eqns}
+    found = any(effect in known.effects for effect in jaxpr.effects) or any(
+        e.primitive in primitives for e in jaxpr.eqns
+    )
+    return found or any(map(_calls_host, subjaxprs(jaxpr)))
+
+
+@functools.cache
+def _callbacks() -> Jaxpr:
+    def every_kind() -> None:
+        jax.pure_callback(print, None)
+        for ordered in (False, True):
+            io_callback(print, None, ordered=ordered)
+            jax.debug.callback(print, ordered=ordered)
+
+    return jax.make_jaxpr(every_kind)().jaxpr

@@ -1,7 +1,7 @@
 """One call of an op: its local function, and what each dimension of its arrays means."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,13 +32,15 @@ class Call:
     named: tuple[tuple[str, Dims], ...]
     # Dimensions that may be split only as another is, with that one.
     follows: tuple[tuple[str, str], ...]
+    # The dimensions whose mesh axes the caller has chosen.
+    fixed: tuple[tuple[str, Axes], ...]
     # The operand that is added to the first result, after any sum over shards.
     addend: int | None
 
     @property
     def contracted(self) -> frozenset[str]:
         """The dimensions of tensor parallelism: each shard of one sees the same tokens."""
-        return self.summed.union(*(dims for _, dims in self.named)).difference(self.tokens)
+        return self.summed.union(dict(self.fixed), *(dims for _, dims in self.named)).difference(self.tokens)
 
     def is_weight(self, index: int) -> bool:
         return index > 0 and set(self.operands[index]).isdisjoint(self.tokens)
@@ -48,17 +50,19 @@ def describe(
     op: str,
     local: Callable[..., Any],
     rule: str,
-    shapes: Shapes,
-    *,
-    whole: str,
-    summed: str,
-    keeps: str,
-    named: Mapping[str, str],
-    follows: Mapping[str, str],
+    arrays: Sequence[jax.Array | None],
     options: Mapping[str, Any],
-    open_axes: Collection[Hashable],
+    *,
+    whole: str = "",
+    summed: str = "",
+    keeps: str = "",
+    named: Mapping[str, str] | None = None,
+    follows: Mapping[str, str] | None = None,
+    fixed: Mapping[str, Axes] | None = None,
+    open_axes: Collection[Hashable] = (),
 ) -> Call:
-    """Spells out the arguments of `run_on_shards` for these shapes. `open_axes` are the mesh axes not yet manual."""
+    """Spells out the arguments of `run_on_shards` for these arrays. `open_axes` are the mesh axes not yet manual."""
+    shapes, named, follows = tuple(None if x is None else x.shape for x in arrays), named or {}, follows or {}
     inputs, outputs = ([entry.strip() for entry in side.split(",")] for side in rule.split("->"))
     entries = [entry.removeprefix("+").split() for entry in inputs]
     present = [(entry, shape) for entry, shape in zip(entries, shapes, strict=True) if shape is not None]
@@ -98,6 +102,7 @@ def describe(
         summed=frozenset(summed.split()),
         named=named_dims,
         follows=tuple(follows.items()),
+        fixed=tuple((fixed or {}).items()),
         addend=next((i for i, entry in enumerate(inputs) if entry.startswith("+")), None),
     )
 

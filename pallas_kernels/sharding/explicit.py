@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 from pallas_kernels.sharding.call import Arrays, Call
 from pallas_kernels.sharding.job import Job, launch
 from pallas_kernels.sharding.passes import Inputs, Outputs, Pass, run_in_passes
-from pallas_kernels.sharding.plan import Layout, Plan, layout_of, make_plan, spec_of
+from pallas_kernels.sharding.plan import ShardPlan, layout_of, make_plan, spec_of, typed_layout
 
 
 def run_explicit(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
@@ -19,29 +19,30 @@ def run_explicit(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
     if mesh.manual_axes or _held_by_vmap():
         results = _run_in_passes(call, mesh, operands)
     else:
-        results = _run_directly(plan, operands)
+        results = run_directly(plan, operands)
     return _reshard(results, (spec_of(plan.final(index)) for index in range(len(results))))
 
 
-def plan_from_types(call: Call, mesh: AbstractMesh, operands: Arrays) -> Plan:
-    return make_plan(call, [() if x is None else _typed_layout(x) for x in operands], dict(mesh.shape))
+def plan_from_types(call: Call, mesh: AbstractMesh, operands: Arrays) -> ShardPlan:
+    return make_plan(call, [() if x is None else typed_layout(x) for x in operands], mesh)
 
 
 def execute_by_types(job: Job, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
-    _, in_specs, out_specs, on_shard = job.place(inputs, _typed_layout)
+    _, in_specs, out_specs, on_shard = job.place(inputs, typed_layout)
     if _held_by_vmap().union(job.mesh.manual_axes).issuperset(job.mesh.axis_names):
         # This trace only gives the types. The job comes here again from outside the vmap.
         return on_shard(inputs)
     return jax.shard_map(on_shard, in_specs=(in_specs,), out_specs=out_specs)(Inputs(*map(_reshard, inputs, in_specs)))
 
 
-def _run_directly(plan: Plan, operands: Arrays) -> Arrays:
-    def on_shard(*shards: jax.Array | None) -> Arrays:
-        return plan.compute([None if shard is None else plan.gather(i, shard) for i, shard in enumerate(shards)])
-
+def run_directly(plan: ShardPlan, operands: Arrays) -> Arrays:
+    """One `shard_map`, which JAX differentiates."""
+    manual = plan.mesh.manual_axes
     in_specs = tuple(_entry_spec(plan, index, operand) for index, operand in enumerate(operands))
-    out_specs = tuple(spec_of(plan.exit(index)) for index in range(len(plan.call.results)))
-    return jax.shard_map(on_shard, in_specs=in_specs, out_specs=out_specs)(*_reshard(operands, in_specs))
+    out_specs = tuple(spec_of(plan.exit(index), manual) for index in range(len(plan.call.results)))
+    # JAX cannot lower the residuals of a nested shard_map, so that one saves only its inputs.
+    program = jax.checkpoint(plan.run) if manual else plan.run
+    return jax.shard_map(program, in_specs=in_specs, out_specs=out_specs)(*_reshard(operands, in_specs))
 
 
 def _run_in_passes(call: Call, mesh: AbstractMesh, operands: Arrays) -> Arrays:
@@ -66,28 +67,23 @@ def _held_by_vmap() -> set[Hashable]:
     return set(inside[-1].explicit_axes)
 
 
-def _typed_layout(array: jax.Array) -> Layout:
-    return layout_of(jax.typeof(array).sharding.spec, array.ndim)
-
-
-def _entry_spec(plan: Plan, index: int, operand: jax.Array | None) -> jax.P:
+def _entry_spec(plan: ShardPlan, index: int, operand: jax.Array | None) -> jax.P:
     if operand is None:
         return jax.P()
     layout = plan.entry(index)
     # A weight typed `reduced` asks for its gradient unsummed, to add up microbatches first.
-    return spec_of(layout).update(reduced=jax.typeof(operand).sharding.spec.reduced.difference(*layout))
+    reduced = jax.typeof(operand).sharding.spec.reduced.difference(*layout)
+    return spec_of(layout, plan.mesh.manual_axes).update(reduced=reduced)
 
 
 def _reshard(arrays: Arrays, specs: Iterable[jax.P | None]) -> Arrays:
-    def needed(array: jax.Array, spec: jax.P) -> bool:
-        held = jax.typeof(array).sharding.spec
-        return (_typed_layout(array), held.reduced, held.unreduced) != (
-            layout_of(spec, array.ndim),
-            spec.reduced,
-            spec.unreduced,
-        )
+    """Moves each array as far as Explicit axes go; XLA sees to the Auto ones."""
+    auto = jax.sharding.get_abstract_mesh().auto_axes
 
-    return tuple(
-        jax.reshard(array, spec) if array is not None and spec is not None and needed(array, spec) else array
-        for array, spec in zip(arrays, specs, strict=True)
-    )
+    def moved(array: jax.Array, spec: jax.P) -> jax.Array:
+        typed = spec_of(layout_of(spec, array.ndim), auto).update(reduced=spec.reduced, unreduced=spec.unreduced)
+        held = jax.typeof(array).sharding.spec
+        is_there = typed == spec_of(typed_layout(array)).update(reduced=held.reduced, unreduced=held.unreduced)
+        return array if is_there else jax.reshard(array, typed)
+
+    return tuple(x if x is None or spec is None else moved(x, spec) for x, spec in zip(arrays, specs, strict=True))

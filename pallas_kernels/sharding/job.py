@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from pallas_kernels.sharding.call import Axes, Call
 from pallas_kernels.sharding.passes import Inputs, Outputs, Pass, layouts
-from pallas_kernels.sharding.plan import Layout, Plan, make_plan, spec_of
+from pallas_kernels.sharding.plan import Layout, ShardPlan, make_plan, spec_of
 from pallas_kernels.varying import vary, varying_axes
 
 type Program = Callable[[Inputs[jax.Array]], Outputs[jax.Array]]
@@ -30,8 +30,8 @@ class Kind:
         return tuple(item for item, mapped in zip(one_for_each_vmap, self.mapped, strict=True) if mapped)
 
 
-class Placement(NamedTuple):
-    plan: Plan
+class PlannedPass(NamedTuple):
+    plan: ShardPlan
     in_specs: Inputs[jax.P]
     out_specs: Outputs[jax.P]
     on_shard: Program
@@ -45,7 +45,7 @@ class Job:
     kinds: Inputs[Kind]
     vmaps: int = 0
 
-    def place(self, inputs: Inputs[Any], layout_of: Callable[[Any], Layout]) -> Placement:
+    def place(self, inputs: Inputs[Any], layout_of: Callable[[Any], Layout]) -> PlannedPass:
         """Plans the pass for inputs that lie as `layout_of` says. The dimensions of vmap choose their axes first."""
         batch = self._batch_layout(inputs, layout_of)
         batch_axes = sum(batch, ())
@@ -54,7 +54,7 @@ class Job:
             layout = () if kind is None else layout_of(operand)[sum(kind.mapped) :]
             return tuple(tuple(axis for axis in axes if axis not in batch_axes) for axes in layout)
 
-        plan = make_plan(self.call, list(map(given, inputs.operands, self.kinds.operands)), dict(self.mesh.shape))
+        plan = make_plan(self.call, list(map(given, inputs.operands, self.kinds.operands)), self.mesh)
         entering, leaving = layouts(plan)
 
         def in_spec(kind: Kind | None, layout: Any) -> jax.P:
@@ -69,7 +69,7 @@ class Job:
             *(tuple(map(in_spec, kinds, group)) for kinds, group in zip(self.kinds, entering, strict=True))
         )
         out_specs = Outputs(*(tuple(spec_of(batch + (layout or ())) for layout in group) for group in leaving))
-        return Placement(plan, in_specs, out_specs, on_shard)
+        return PlannedPass(plan, in_specs, out_specs, on_shard)
 
     def _batch_layout(self, inputs: Inputs[Any], layout_of: Callable[[Any], Layout]) -> Layout:
         batch: list[Axes] = [()] * self.vmaps

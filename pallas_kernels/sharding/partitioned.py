@@ -15,7 +15,7 @@ from pallas_kernels.sharding.call import Axes, Dims
 from pallas_kernels.sharding.explicit import execute_by_types
 from pallas_kernels.sharding.job import Job, Program
 from pallas_kernels.sharding.passes import Inputs, Outputs, Pass
-from pallas_kernels.sharding.plan import Layout, Plan, layout_of
+from pallas_kernels.sharding.plan import Layout, ShardPlan, layout_of
 
 
 def open_axes(mesh: AbstractMesh) -> Axes:
@@ -91,7 +91,7 @@ def _manual_but_for_a_unit_axis(mesh: AbstractMesh, devices: Iterable[jax.Device
     return Mesh(grid, (*mesh.axis_names, "pallas_kernels_unit"), axis_types=types)
 
 
-def _without_residuals(run: Pass, plan: Plan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+def _without_residuals(run: Pass, plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
     return run(plan, inputs._replace(kept=()))
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from pallas_kernels.sharding.call import Arrays, Call, as_axes
-from pallas_kernels.sharding.plan import Layout, Plan
+from pallas_kernels.sharding.plan import Layout, ShardPlan
 from pallas_kernels.varying import vary, varying_axes
 
 
@@ -30,11 +30,11 @@ class Outputs[T](NamedTuple):
     kept: tuple[T | None, ...]
 
 
-type Pass = Callable[[Plan, Inputs[jax.Array]], Outputs[jax.Array]]
+type Pass = Callable[[ShardPlan, Inputs[jax.Array]], Outputs[jax.Array]]
 type Launcher = Callable[[Pass, Inputs[jax.Array]], Outputs[jax.Array]]
 
 
-def layouts(plan: Plan) -> tuple[Inputs[Layout], Outputs[Layout]]:
+def layouts(plan: ShardPlan) -> tuple[Inputs[Layout], Outputs[Layout]]:
     """How the arrays of any pass are split. Operands come in gathered, so that both passes share one gather."""
     call = plan.call
     exits = tuple(map(plan.exit, range(len(call.results))))
@@ -88,12 +88,12 @@ def run_in_passes(call: Call, launch: Launcher, operands: Arrays) -> Arrays:
     return run(operands)
 
 
-def values(plan: Plan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+def values(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
     return _nothing(plan.call)._replace(results=plan.compute(_as_if_gathered(plan, inputs.operands)))
 
 
 def _loss_and_gradients(wanted: Sequence[int]) -> Pass:
-    def run(plan: Plan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
         results, pullback = _linearize(plan, inputs.operands, wanted, (0,))
         gradients = _pull_back(plan, pullback, jax.tree.map(jnp.ones_like, results[:1]))
         return _nothing(plan.call)._replace(results=results, gradients=gradients)
@@ -102,7 +102,7 @@ def _loss_and_gradients(wanted: Sequence[int]) -> Pass:
 
 
 def _values_and_residuals(wanted: Sequence[int]) -> Pass:
-    def run(plan: Plan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
         results, pullback = _linearize(plan, inputs.operands, wanted, range(len(plan.call.results)))
         residuals = jax.tree.leaves(pullback)
         blanks = _blanks(plan, inputs.operands)
@@ -115,7 +115,7 @@ def _values_and_residuals(wanted: Sequence[int]) -> Pass:
 
 
 def _gradients(wanted: Sequence[int]) -> Pass:
-    def run(plan: Plan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
         given, kept = inputs.cotangents, inputs.kept
         # The residuals are those of the forward pass only if the same results are differentiated.
         used = [i for i, cotangent in enumerate(given) if cotangent is not None or kept]
@@ -135,7 +135,7 @@ def _gradients(wanted: Sequence[int]) -> Pass:
     return run
 
 
-def _linearize(plan: Plan, operands: Arrays, wanted: Sequence[int], used: Sequence[int]) -> tuple[Arrays, Any]:
+def _linearize(plan: ShardPlan, operands: Arrays, wanted: Sequence[int], used: Sequence[int]) -> tuple[Arrays, Any]:
     """The results, and the pullback from the `used` ones to the `wanted` operands."""
     operands = _as_if_gathered(plan, operands)
 
@@ -147,17 +147,17 @@ def _linearize(plan: Plan, operands: Arrays, wanted: Sequence[int], used: Sequen
     return results, pullback
 
 
-def _pull_back(plan: Plan, pullback: Any, cotangents: Arrays) -> Arrays:
+def _pull_back(plan: ShardPlan, pullback: Any, cotangents: Arrays) -> Arrays:
     (found,) = pullback(cotangents)
     return tuple(plan.scatter(i, found[i]) if i in found else None for i in range(len(plan.call.operands)))
 
 
-def _as_if_gathered(plan: Plan, operands: Arrays) -> Arrays:
+def _as_if_gathered(plan: ShardPlan, operands: Arrays) -> Arrays:
     """Typed as varying over the axes that they were gathered on, operands get gradients that are left to scatter."""
     return tuple(vary(operand, sum(plan.entry(i), ())) for i, operand in enumerate(operands))
 
 
-def _blanks(plan: Plan, operands: Arrays) -> list[jax.Array]:
+def _blanks(plan: ShardPlan, operands: Arrays) -> list[jax.Array]:
     """One shard of each declared residual, holding NaN. It stays so, and unread, where `_find` finds nothing."""
     enclosing = varying_axes(operands).difference(*plan.split.values())
     dtype = jax.tree.leaves(operands)[0].dtype

@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import jax
 from jax import lax
 from jax.sharding import AbstractMesh
 
+from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.sharding.call import Arrays, Axes, Call, Dims, as_axes
 
 # The mesh axes that split each dimension of one array.
@@ -21,18 +22,26 @@ def layout_of(spec: jax.P, rank: int) -> Layout:
     return tuple(map(as_axes, spec.partitions)) + ((),) * (rank - len(spec.partitions))
 
 
-def spec_of(layout: Layout) -> jax.P:
+def typed_layout(array: jax.Array) -> Layout:
+    """How the Explicit axes split `array`."""
+    return layout_of(jax.typeof(array).sharding.spec, array.ndim)
+
+
+def spec_of(layout: Layout, without: Collection[Hashable] = ()) -> jax.P:
+    layout = tuple(tuple(axis for axis in axes if axis not in without) for axes in layout)
     while layout and not layout[-1]:
         layout = layout[:-1]
     return jax.P(*(axes or None for axes in layout))
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShardPlan:
     call: Call
     given: Sequence[Layout]
-    axis_sizes: Mapping[Hashable, int]
+    mesh: AbstractMesh
     split: Mapping[str, Axes]
+    # How the results' dimensions should be split, where that is cheap.
+    like: Mapping[str, Axes]
 
     def entry(self, index: int) -> Layout:
         """How an operand enters the shards.
@@ -42,23 +51,23 @@ class Plan:
         """
         dims = self.call.operands[index]
         if self.call.is_weight(index):
-            late = self._axes(self.call.tokens)
+            late = self._axes(self.call.tokens) + self.mesh.manual_axes
         else:
             late = self._axes(sorted(self.call.contracted)) if index == 0 else ()
         return self._extend(dims, self.given[index], set(late) - set(self._axes(dims)))
 
     def exit(self, index: int) -> Layout:
-        """How a result leaves the shards. A sum is scattered over the axes that the first operand's tokens came on."""
+        """How a result leaves the shards. A sum is scattered over the axes that `like` has on its dimensions."""
         dims = self.call.results[index]
-        return self._extend(dims, self._like_first(dims), set(self._summed_axes(dims)))
+        return self._extend(dims, self._wished(dims), set(self._summed_axes(dims)))
 
     def final(self, index: int) -> Layout:
-        """How a result is returned: split like the first operand wherever that costs only a slice."""
+        """How a result is returned: split as `like` says wherever that costs only a slice."""
         dims, leaving = self.call.results[index], self.exit(index)
-        free = set(self.axis_sizes).difference(*leaving)
+        free = set(self.mesh.axis_names).difference(*leaving)
         return tuple(
             first if first[: len(axes)] == axes and free.issuperset(first[len(axes) :]) else axes
-            for axes, first in zip(leaving, self._like_first(dims), strict=True)
+            for axes, first in zip(leaving, self._wished(dims), strict=True)
         )
 
     def gather(self, index: int, shard: jax.Array) -> jax.Array:
@@ -73,6 +82,10 @@ class Plan:
             gradient = lax.psum_scatter(gradient, axes, scatter_dimension=position, tiled=True)
         return gradient
 
+    def run(self, *shards: jax.Array | None) -> Arrays:
+        """One shard's results, from operands in their entry layouts."""
+        return self.compute([None if shard is None else self.gather(i, shard) for i, shard in enumerate(shards)])
+
     def compute(self, gathered: Sequence[jax.Array | None]) -> Arrays:
         """One shard's results, in their exit layouts."""
         call, operands, options = self.call, list(gathered), dict(self.call.options)
@@ -86,9 +99,10 @@ class Plan:
         returned = returned if len(call.results) > 1 else (returned,)
         results = [None if result is None else self._sum(i, result) for i, result in enumerate(returned)]
         if addend is not None and results[0] is not None:
-            # In float32, so that the addend's gradient is summed in it.
-            wide = lax.broadcast_to_rank(addend.astype("float32"), results[0].ndim)
-            results[0] = (results[0].astype("float32") + wide).astype(results[0].dtype)
+            for _, axes in self._surplus(call.results[0][-1:], self.exit(0)[-1:]):
+                width = results[0].shape[-1]
+                addend = lax.dynamic_slice_in_dim(addend, lax.axis_index(axes) * width, width)
+            results[0] = add_bias(results[0], addend)
         return tuple(results)
 
     def report_gathers(self) -> None:
@@ -97,7 +111,7 @@ class Plan:
         for index, (dims, layout) in enumerate(zip(call.operands, self.given, strict=True)):
             for position, (dim, axes) in enumerate(zip(dims, layout, strict=True)):
                 for axis in axes:
-                    if axis in self._axes(dims) or self.axis_sizes[axis] == 1:
+                    if axis in self._axes(dims) or self.mesh.shape[axis] == 1:
                         continue
                     array = f"array {index} (shape {call.shapes[index]})"
                     gather = f"{call.op} gathers dimension {position} of its {array} over mesh axis {axis!r}"
@@ -119,7 +133,7 @@ class Plan:
 
     def local_shape(self, dims: Dims) -> tuple[int, ...]:
         sizes = dict(self.call.sizes)
-        return tuple(sizes[dim] // math.prod(self.axis_sizes[axis] for axis in self._axes([dim])) for dim in dims)
+        return tuple(sizes[dim] // math.prod(self.mesh.shape[axis] for axis in self._axes([dim])) for dim in dims)
 
     def _axes(self, dims: Sequence[str]) -> Axes:
         return tuple(axis for dim in dims for axis in self.split.get(dim, ()))
@@ -127,17 +141,17 @@ class Plan:
     def _summed_axes(self, result: Dims) -> Axes:
         return self._axes(sorted(self.call.summed.difference(result)))
 
-    def _like_first(self, dims: Dims) -> Layout:
-        first = dict(zip(self.call.operands[0], self.given[0], strict=True)) | {"_": ()}
-        return tuple(first.get(dim, ()) for dim in dims)
+    def _wished(self, dims: Dims) -> Layout:
+        return tuple(self.like.get(dim, ()) for dim in dims)
 
     def _extend(self, dims: Dims, given: Layout, allowed: set[Hashable]) -> Layout:
         """The local layout, split further by those `allowed` axes that `given` has on the same dimension."""
         sizes, layout = dict(self.call.sizes), []
         for dim, local, had in zip(dims, self.local_layout(dims), given, strict=True):
             axes = local + tuple(axis for axis in had if axis in allowed)
-            even = dim == "_" or sizes.get(dim, 0) % math.prod(self.axis_sizes[axis] for axis in axes) == 0
-            layout.append(axes if even else local)
+            even = dim == "_" or sizes.get(dim, 0) % math.prod(self.mesh.shape[axis] for axis in axes) == 0
+            # A caller who has fixed the split relies on the layouts, and gets an error if they are uneven.
+            layout.append(axes if even or self.call.fixed else local)
         return tuple(layout)
 
     def _surplus(self, dims: Dims, layout: Layout) -> list[tuple[int, Axes]]:
@@ -154,7 +168,7 @@ class Plan:
         return lax.psum(result, pending) if pending else result
 
 
-def make_plan(call: Call, given: Sequence[Layout], axis_sizes: Mapping[Hashable, int]) -> Plan:
+def make_plan(call: Call, given: Sequence[Layout], mesh: AbstractMesh) -> ShardPlan:
     """Gives each mesh axis to one dimension at most: the first that an operand has it on.
 
     So an axis that splits both the batch and a weight stays with the batch, and the weight is gathered (FSDP). The
@@ -164,8 +178,7 @@ def make_plan(call: Call, given: Sequence[Layout], axis_sizes: Mapping[Hashable,
         claim for dims, layout in zip(call.operands, given, strict=True) for claim in zip(dims, layout, strict=True)
     ]
     parallel = {axis for dim, axes in claims if dim in call.contracted for axis in axes}
-    sizes, leaders = dict(call.sizes), dict(call.follows)
-    split: dict[str, Axes] = {}
+    sizes, leaders, split = dict(call.sizes), dict(call.follows), dict(call.fixed)
     for dim, axes in claims:
         if dim not in call.splittable or dim in split:
             continue
@@ -175,13 +188,9 @@ def make_plan(call: Call, given: Sequence[Layout], axis_sizes: Mapping[Hashable,
             leading = split.get(leaders[dim], ())
             free = tuple(axis for i, axis in enumerate(axes) if axes[: i + 1] == leading[: i + 1])
         # The compiler may split a dimension of an Auto mesh unevenly.
-        while sizes[dim] % math.prod(axis_sizes[axis] for axis in free):
+        while sizes[dim] % math.prod(mesh.shape[axis] for axis in free):
             free = free[:-1]
         if free:
             split[dim] = free
-    return Plan(call, given, axis_sizes, split)
-
-
-def unsplit(call: Call, mesh: AbstractMesh) -> Plan:
-    """The plan in which every device works on whole arrays."""
-    return Plan(call, [((),) * len(dims) for dims in call.operands], dict(mesh.shape), {})
+    like_first = dict(zip(call.operands[0], given[0], strict=True)) | {"_": ()}
+    return ShardPlan(call, given, mesh, split, like_first)

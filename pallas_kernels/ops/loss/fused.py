@@ -161,17 +161,17 @@ def _on_shard(
     data_axis: AxisNames,
     options: LossOptions,
     implementation: Implementation | None,
-    **schedule: Any,
+    **choices: Any,
 ) -> results.Results:
     obstacle = None if x.dtype == jnp.bfloat16 else f"x is {x.dtype}, and the kernel takes bfloat16"
     choice = dispatch.choose(_NAME, implementation, x, weight, needs_hopper=True, obstacle=obstacle)
-    return _run(schedules.Plan(options.on_axes(vocab_axis, data_axis), choice, **schedule), x, weight, *others)
+    return _run(schedules.Schedule(options.on_axes(vocab_axis, data_axis), choice, **choices), x, weight, *others)
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
 @jax.named_scope(_NAME)
 def _run(
-    plan: schedules.Plan,
+    schedule: schedules.Schedule,
     x: jax.Array,
     weight: jax.Array,
     labels: jax.Array,
@@ -182,25 +182,25 @@ def _run(
     lora_b: jax.Array | None,
     adapter_ids: jax.Array | None,
 ) -> results.Results:
-    options, shape = plan.options, labels.shape
+    options, shape = schedule.options, labels.shape
     x, labels, token_weights = jax.tree.map(
         lambda array: array.reshape(math.prod(shape), *array.shape[len(shape) :]), (x, labels, token_weights)
     )
     if lora_a is not None and lora_b is not None:
         x, stack, adapter_ids = vary_together((x, adapters.Stack(lora_a, lora_b), adapter_ids))
         features, columns = adapters.rank_features(x, stack, adapter_ids, shape)
-        x, lora_b = jnp.concatenate([x, features], axis=1), columns if plan.class_axis else columns.T
+        x, lora_b = jnp.concatenate([x, features], axis=1), columns if schedule.class_axis else columns.T
     is_empty = labels.size == 0
     if is_empty:
         x, token_weights = jnp.pad(x, ((0, 1), (0, 0))), None
         labels = jnp.pad(labels, (0, 1), constant_values=options.ignore_index)
-    classes, tokens = describe_targets(labels, ce_weight, token_weights, weight.shape[plan.class_axis], options)
+    classes, tokens = describe_targets(labels, ce_weight, token_weights, weight.shape[schedule.class_axis], options)
     inputs = x, weight, bias, lora_b, classes, tokens
     inputs = vary_together(inputs)
     tokens = inputs[-1]
-    share, stats = schedules.loss_and_statistics(plan, *inputs)
+    share, stats = schedules.loss_and_statistics(schedule, *inputs)
     if options.return_logsumexp:
-        ignored = schedules.statistics_of(plan, ~tokens.kept, *lax.stop_gradient(inputs))
+        ignored = schedules.statistics_of(schedule, ~tokens.kept, *lax.stop_gradient(inputs))
         stats = stats._replace(logsumexp=jnp.where(tokens.kept, stats.logsumexp, ignored.logsumexp))
     if is_empty:
         share, stats, tokens = jax.tree.map(lambda array: array[:0] if array.ndim else array, (share, stats, tokens))

@@ -123,8 +123,7 @@ def _run(
     return results.collect(share, stats, tokens, shape, options)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loss_and_statistics(
+def _compute(
     options: LossOptions, implementation: Implementation, logits: jax.Array, classes: Classes, tokens: Tokens
 ) -> tuple[jax.Array, Statistics]:
     if implementation == "mosaic":
@@ -141,7 +140,7 @@ def _loss_and_statistics(
 def _forward(options: LossOptions, implementation: Implementation, *inputs: Any) -> tuple:
     # A second derivative flows through the saved statistics, to which the custom rule gives no gradient. The kernels
     # refuse one.
-    run = _loss_and_statistics.fun if implementation == "xla" else _loss_and_statistics
+    run = _compute if implementation == "xla" else _loss_and_statistics
     share, stats = run(options, implementation, *inputs)
     return (share, stats), (*inputs, stats._replace(total_surprise=None, predicted=None))
 
@@ -157,6 +156,7 @@ def _backward(options: LossOptions, implementation: Implementation, residuals: t
     return jnp.where(tokens.kept[:, None], gradient, 0).astype(logits.dtype), None, None
 
 
+_loss_and_statistics = jax.custom_vjp(_compute, nondiff_argnums=(0, 1))
 _loss_and_statistics.defvjp(_forward, _backward)
 
 

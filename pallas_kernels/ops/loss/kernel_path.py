@@ -15,8 +15,9 @@ from pallas_kernels.ops.loss import formulas
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
 from pallas_kernels.ops.loss.head import Gradients, Head, LogitGradient
 from pallas_kernels.ops.loss.options import LossOptions
-from pallas_kernels.ops.loss.packing import Packing, round_up
+from pallas_kernels.ops.loss.packing import Packing
 from pallas_kernels.ops.loss.targets import at_columns
+from pallas_kernels.ops.tiling.loop import round_up
 from pallas_kernels.varying import vary, varying_axes
 
 ROW_MULTIPLE = kernels.TILE_ROWS

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.ops.tiling.loop import round_up
 from pallas_kernels.varying import vary, varying_axes
 
 
@@ -97,10 +98,6 @@ class Packing:
             return lax.cond(index * self.chunk < self.count, functools.partial(step, index), lambda same: same, carry)
 
         return lax.fori_loop(0, chunks - first, unless_empty, carry)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def even_chunk(size: int, most: int, multiple: int = 1) -> int:

@@ -29,7 +29,7 @@ from pallas_kernels.ops.wanted import Wanted
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Schedule:
     options: LossOptions
     implementation: Implementation
     class_axis: int
@@ -57,7 +57,7 @@ class _Saved(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def loss_and_statistics(
-    plan: Plan,
+    schedule: Schedule,
     x: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None,
@@ -66,12 +66,12 @@ def loss_and_statistics(
     tokens: Tokens,
 ) -> tuple[jax.Array, Statistics]:
     """This shard's share of the loss, and the statistics of the kept tokens."""
-    stats = statistics_of(plan, tokens.kept, x, weight, bias, lora_b, classes, tokens)
-    return results.loss_share(stats, tokens, plan.options), stats
+    stats = statistics_of(schedule, tokens.kept, x, weight, bias, lora_b, classes, tokens)
+    return results.loss_share(stats, tokens, schedule.options), stats
 
 
 def statistics_of(
-    plan: Plan,
+    schedule: Schedule,
     selected: jax.Array,
     x: jax.Array,
     weight: jax.Array,
@@ -81,12 +81,12 @@ def statistics_of(
     tokens: Tokens,
 ) -> Statistics:
     """The statistics of the `selected` tokens, and zeros for the others. No logits are stored."""
-    x, head = _operands(plan, x, weight, bias, lora_b, classes)
-    return _scan(plan, selected, x, head, tokens, Gradients(False, False, False))[0]
+    x, head = _operands(schedule, x, weight, bias, lora_b, classes)
+    return _scan(schedule, selected, x, head, tokens, Gradients(False, False, False))[0]
 
 
 def _operands(
-    plan: Plan,
+    schedule: Schedule,
     x: jax.Array,
     weight: jax.Array,
     bias: jax.Array | None,
@@ -98,16 +98,16 @@ def _operands(
         bias = jnp.where(classes.is_real(bias.size), bias.astype(jnp.float32), 0)
     weight = weight.astype(x.dtype)
     if lora_b is not None:
-        weight = jnp.concatenate([weight, lora_b.astype(x.dtype)], axis=1 - plan.class_axis)
-    return plan.path.aligned(x, Head(weight, bias, classes, plan.class_axis, first_trained))
+        weight = jnp.concatenate([weight, lora_b.astype(x.dtype)], axis=1 - schedule.class_axis)
+    return schedule.path.aligned(x, Head(weight, bias, classes, schedule.class_axis, first_trained))
 
 
 def _scan(
-    plan: Plan, selected: jax.Array, x: jax.Array, head: Head, tokens: Tokens, wanted: Gradients[bool]
+    schedule: Schedule, selected: jax.Array, x: jax.Array, head: Head, tokens: Tokens, wanted: Gradients[bool]
 ) -> tuple[Statistics, Gradients[Any]]:
     """One pass over the logits, in chunks of tokens: statistics, and the wanted gradients under a cotangent of 1."""
-    options, path = plan.options, plan.path
-    most = plan.chunk_size or path.default_chunk(head, plan.low_memory)
+    options, path = schedule.options, schedule.path
+    most = schedule.chunk_size or path.default_chunk(head, schedule.low_memory)
     packing = Packing.of(selected, even_chunk(selected.size, most, path.ROW_MULTIPLE))
     target_logits = head.target_logits(x, tokens.column, options)
 
@@ -118,7 +118,7 @@ def _scan(
         if not any(wanted):
             return (stats, None), (None, None)
         dx, *summed = gradient(formulas.slopes(stats, row_tokens, head.classes, options)).products(rows, head, wanted)
-        return (stats, dx), jax.tree.map(lambda part: part.astype(plan.accum_dtype), summed)
+        return (stats, dx), jax.tree.map(lambda part: part.astype(schedule.accum_dtype), summed)
 
     per_token, summed = packing.over_chunks(visit)
     stats, dx = packing.unpack(per_token)
@@ -141,20 +141,20 @@ def _with_smoothing(gradients: Gradients[Any], x: jax.Array, head: Head, smoothi
     return Gradients(dx, dweight, dbias)
 
 
-def _forward(plan: Plan, *primals: Any) -> tuple[tuple[jax.Array, Statistics], _Saved]:
+def _forward(schedule: Schedule, *primals: Any) -> tuple[tuple[jax.Array, Statistics], _Saved]:
     wanted = Wanted.of(primals[:4])
     inputs = x, weight, bias, lora_b, classes, tokens = custom_vjp_primal_tree_values(primals)
     shapes = jax.tree.map(lambda array: jnp.zeros((0, *array.shape)), [x, weight, bias, lora_b])
-    options = plan.options
-    if plan.recomputes:
-        stats = statistics_of(plan, tokens.kept, *inputs)
+    options = schedule.options
+    if schedule.recomputes:
+        stats = statistics_of(schedule, tokens.kept, *inputs)
         saved: Any = (inputs, stats)
     else:
-        dtypes, first_trained = _needed(wanted, weight.shape[1 - plan.class_axis])
-        x, head = _operands(plan, x, weight, bias, lora_b, classes, first_trained)
-        stats, gradients = _scan(plan, tokens.kept, x, head, tokens, Gradients(*(d is not None for d in dtypes)))
+        dtypes, first_trained = _needed(wanted, weight.shape[1 - schedule.class_axis])
+        x, head = _operands(schedule, x, weight, bias, lora_b, classes, first_trained)
+        stats, gradients = _scan(schedule, tokens.kept, x, head, tokens, Gradients(*(d is not None for d in dtypes)))
         smoothing = formulas.slopes(stats, tokens, classes, options).smoothing
-        if smoothing is not None and plan.path.leaves_out_smoothing(options):
+        if smoothing is not None and schedule.path.leaves_out_smoothing(options):
             gradients = _with_smoothing(gradients, x, head, smoothing)
         saved = Gradients(*(jnp.zeros(0) if gradient is None else gradient for gradient in gradients))
     return (results.loss_share(stats, tokens, options), stats), _Saved(wanted, shapes, saved)
@@ -170,19 +170,27 @@ def _needed(wanted: Wanted, weight_hidden: int) -> tuple[Gradients[Any], int]:
     return Gradients(x, common_dtype(weight, lora_b), bias), 0
 
 
-def _backward(plan: Plan, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
     cotangent, _ = cotangents
     if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
         return (None,) * 6
-    hidden_axis = 1 - plan.class_axis
+    hidden_axis = 1 - schedule.class_axis
     weight_hidden = saved.shapes[1].shape[1 + hidden_axis]
     dtypes, first_trained = _needed(saved.wanted, weight_hidden)
-    if plan.recomputes:
+    if schedule.recomputes:
         (x, weight, bias, lora_b, classes, tokens), stats = saved.values
-        slopes = formulas.slopes(stats, tokens, classes, plan.options, cotangent)
-        x, head = _operands(plan, x, weight, bias, lora_b, classes, first_trained)
-        gradients = plan.path.recomputed_gradients(
-            x, head, tokens.kept, tokens.column, slopes, plan.options, dtypes, plan.accum_dtype, plan.chunk_size
+        slopes = formulas.slopes(stats, tokens, classes, schedule.options, cotangent)
+        x, head = _operands(schedule, x, weight, bias, lora_b, classes, first_trained)
+        gradients = schedule.path.recomputed_gradients(
+            x,
+            head,
+            tokens.kept,
+            tokens.column,
+            slopes,
+            schedule.options,
+            dtypes,
+            schedule.accum_dtype,
+            schedule.chunk_size,
         )
     else:
         made = zip(saved.values, dtypes, strict=True)

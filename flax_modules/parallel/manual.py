@@ -1,0 +1,76 @@
+"""Inside the caller's `shard_map`, brings a layer's inputs from the shards they arrive as to those it works on."""
+
+from collections.abc import Collection, Hashable
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh
+
+from flax_modules.parallel import collectives
+from flax_modules.parallel.placement import Split, axis_size
+from pallas_kernels.internal import Layout, varying_axes
+
+
+def features(x: jax.Array, width: int, axis: str, scatter_dim: int | None, *, split: bool) -> jax.Array:
+    """All tokens along `axis`, with all `width` features or, if `split`, this device's share."""
+    devices, varies = lax.axis_size(axis), axis in varying_axes(x)
+    if x.shape[-1] * devices == width and (devices > 1 or varies):
+        return x if split else collectives.all_gather(x, axis, -1, invariant=False)
+    if x.shape[-1] != width:
+        raise ValueError(
+            f"x has shape {x.shape}; its last axis must have the layer's {width} features, "
+            f"or this device's share of them along {axis!r}."
+        )
+    if varies or (scatter_dim not in (None, x.ndim - 1) and not collectives.tracks_variance(axis)):
+        x = tokens("x", x, axis, scatter_dim, x.ndim - 1, invariant=False)
+    return collectives.own_slice(x, axis, x.ndim - 1) if split else x
+
+
+def tokens(name: str, x: jax.Array, axis: str | None, dim: int | None, rank: int, *, invariant: bool) -> jax.Array:
+    """Joins the tokens that `axis` splits along `dim`, one of the `rank` token axes."""
+    if dim is None or dim >= rank:
+        raise ValueError(
+            f"{name} varies over mesh axis {axis!r}, whose devices must all hold the same tokens. "
+            "Build the layer with scatter_axis set to the array axis along which the tokens are split, "
+            "or join them with jax.lax.all_gather(..., tiled=True, to='invarying')."
+        )
+    return collectives.all_gather(x, axis, dim, invariant=invariant)
+
+
+def parameter(
+    value: jax.Array,
+    split: Split,
+    shape: tuple[int, ...],
+    mesh: AbstractMesh,
+    axis: str | None = None,
+    data_axes: Collection[Hashable] = (),
+) -> tuple[jax.Array, Layout]:
+    """A parameter of stored shape `shape`, which may come whole or as a shard, and the axes that still split it.
+
+    A gather over one of the `data_axes` is left to the planner.
+    """
+    if value.ndim != len(shape):
+        raise ValueError(
+            f"A parameter has shape {value.shape}, not {shape}. Call stacked layers through nnx.scan or nnx.vmap."
+        )
+    given, varying, layout = value.shape, varying_axes(value), []
+    for dim, name in enumerate(split):
+        devices, is_manual = axis_size(mesh, name), name in mesh.manual_axes
+        if shape[dim] not in (given[dim], given[dim] * devices if is_manual else None):
+            raise ValueError(
+                f"A parameter of shape {shape} arrived as {given}. Pass parameters to shard_map whole or with "
+                "the specs of nnx.get_partition_spec."
+            )
+        if shape[dim] % devices:
+            raise ValueError(
+                f"A parameter of shape {shape} cannot be split over the {devices} devices of mesh axis {name!r}. "
+                "Build the layer under this mesh, and move its weights with export_weights and load_weights."
+            )
+        is_shard = given[dim] != shape[dim] or (devices == 1 and name in varying)
+        if is_manual and name is not None and name == axis and not is_shard:
+            value = collectives.own_slice(value, name, dim)
+        elif is_shard and name != axis and name not in data_axes:
+            value, is_shard = collectives.all_gather(value, name, dim, invariant=True), False
+        is_left = (is_shard and name != axis) if is_manual else name in mesh.axis_names
+        layout.append((name,) if is_left else ())
+    return value, tuple(layout)
