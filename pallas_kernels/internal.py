@@ -10,10 +10,12 @@ from pallas_kernels.ops.checks import (
     require_activation,
     require_choice,
     require_implementation,
+    stray_id,
 )
 from pallas_kernels.ops.rope_angles import scaling_keys as rope_scaling_keys
 from pallas_kernels.ops.tiling.loop import round_up
+from pallas_kernels.sharding import mesh_of
 from pallas_kernels.sharding.call import as_axes
 from pallas_kernels.sharding.placed import Placed, run_as_placed
 from pallas_kernels.sharding.plan import Layout, typed_layout
-from pallas_kernels.varying import vary, vary_together, varying_axes
+from pallas_kernels.varying import tracks_variance, vary, vary_together, varying_axes

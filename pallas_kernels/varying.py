@@ -15,6 +15,11 @@ def varying_axes(*trees: object) -> frozenset[Hashable]:
     return frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in jax.tree.leaves(trees)))
 
 
+def tracks_variance(axes: Hashable) -> bool:
+    """Whether the `shard_map` that has made `axes` manual has `check_vma=True`."""
+    return bool(varying_axes(lax.axis_index(axes)))
+
+
 def vary[T](tree: T, axes: Iterable[Hashable]) -> T:
     """Marks every array in `tree` as varying over `axes` too. This moves no data."""
     wanted = frozenset(axes)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import Implementation
 from pallas_kernels.internal import require_choice as require_choice
-from pallas_kernels.internal import require_implementation
+from pallas_kernels.internal import require_implementation, stray_id
 
 
 def positive(argument: str, value: int) -> int:
@@ -50,10 +50,6 @@ def _indices(argument: str, ids: ArrayLike, size: int, exempt: int | None, remed
     array = jnp.asarray(ids) if is_traced or isinstance(ids, jax.Array) else np.asarray(ids)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{argument} has dtype {array.dtype}; pass integers.")
-    if not is_traced and getattr(array, "is_fully_addressable", True):
-        values = np.asarray(array)
-        stray = values[(values < 0) | (values >= size)]
-        stray = stray if exempt is None else stray[stray != exempt]
-        if stray.size:
-            raise ValueError(f"{argument} holds {stray[0]}; every value must be in [0, {size}){remedy}.")
+    if (stray := stray_id(array, size, exempt)) is not None:
+        raise ValueError(f"{argument} holds {stray}; every value must be in [0, {size}){remedy}.")
     return jnp.asarray(array)

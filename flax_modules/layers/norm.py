@@ -12,8 +12,9 @@ import pallas_kernels
 from flax_modules.layers import arguments
 from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
 from flax_modules.parallel import manual
-from flax_modules.parallel.placement import make_placement, mesh_of, require_divisible
+from flax_modules.parallel.placement import make_placement, require_divisible
 from pallas_kernels import Implementation
+from pallas_kernels.internal import mesh_of
 
 
 class RMSNorm(Layer):

@@ -12,9 +12,9 @@ import pallas_kernels
 from flax_modules.layers.linear import Linear, Projection
 from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
 from flax_modules.layers.parameters import Storage, Weights
-from flax_modules.parallel.placement import axis_size, mesh_of
+from flax_modules.parallel.placement import axis_size
 from flax_modules.parallel.region import Region
-from pallas_kernels.internal import round_up
+from pallas_kernels.internal import mesh_of, round_up
 
 _BLOCK = 16
 

@@ -15,18 +15,10 @@ from flax_modules.layers.linear import DEFAULT_KERNEL_INIT
 from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
 from flax_modules.layers.vocabulary_shards import Table
 from flax_modules.lora.adapter import Adaptable, Lora
-from flax_modules.parallel.placement import (
-    DEFAULT_AXIS,
-    AxisNames,
-    Placement,
-    axis_size,
-    axis_tuple,
-    make_placement,
-    mesh_of,
-)
+from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, Placement, axis_size, make_placement
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-from pallas_kernels.internal import Placed, round_up, varying_axes
+from pallas_kernels.internal import Placed, as_axes, mesh_of, round_up, varying_axes
 
 type Parallel = Literal["vocab", "column", "row"] | None
 
@@ -35,37 +27,23 @@ _FEATURE_MULTIPLE = 8
 
 
 class _VocabularyLayer(Layer):
-    def __init__(
-        self,
-        num_embeddings: int,
-        features: int,
-        *,
-        layout: Literal["VH", "HV"],
-        parallel: Parallel,
-        axis: str | None,
-        gather_output: bool,
-        scatter_axis: int | None,
-        fsdp_axis: str | None,
-        data_axis: AxisNames | None,
-        pad_to_multiple: int,
-        dtype: DTypeLike | None,
-        param_dtype: DTypeLike,
-        implementation: Implementation | None,
+    gather_output: bool
+    dtype: DTypeLike | None
+    implementation: Implementation | None
+    _placement: Placement
+
+    def _lay_out(
+        self, num_embeddings: int, features: int, layout: Literal["VH", "HV"], parallel: Parallel, pad_to_multiple: int
     ) -> None:
         arguments.require_choice("parallel", parallel, ("vocab", "column", "row", None))
-        by_features = parallel == "row"
+        by_features, scatter_axis = parallel == "row", self._placement.scatter_axis
         if by_features and scatter_axis is not None:
             raise ValueError(f"scatter_axis={scatter_axis} needs parallel='vocab'; a row layer splits the features.")
         self.num_embeddings = arguments.positive("num_embeddings", num_embeddings)
         self.features = arguments.positive("features", features)
         self.parallel = parallel
-        self.gather_output = gather_output
-        self.dtype = dtype
-        self.param_dtype = param_dtype
-        self.implementation = arguments.known_implementation(implementation)
-        self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
 
-        mesh, axis = jax.sharding.get_abstract_mesh(), self._placement.axis
+        mesh, axis, fsdp_axis = jax.sharding.get_abstract_mesh(), self._placement.axis, self._placement.fsdp_axis
         split = (axis, fsdp_axis) if parallel in ("vocab", "column") else (fsdp_axis, axis)
         # A row layer's loss splits the vocabulary over `axis` too.
         vocab_multiple = math.lcm(
@@ -90,7 +68,7 @@ class _VocabularyLayer(Layer):
                 raise TypeError(f"{name} describes the layer's own weight, so the layer sets it; leave it out.")
         placement = self._placement
         if (data_axis := options.pop("data_axis", None)) is not None:
-            placement = dataclasses.replace(placement, data_axes=axis_tuple(data_axis))
+            placement = dataclasses.replace(placement, data_axes=as_axes(data_axis))
         labels = arguments.token_ids("labels", labels, self.num_embeddings, options.get("ignore_index", -100))
         region, x, table = self._enter(placement, x)
         arrays = {name: self._per_class(region, name, options.pop(name, None)) for name in ("bias", "ce_weight")}
@@ -191,21 +169,10 @@ class Embedding(_VocabularyLayer):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(
-            num_embeddings,
-            features,
-            layout="VH",
-            parallel=parallel,
-            axis=axis,
-            gather_output=gather_output,
-            scatter_axis=scatter_axis,
-            fsdp_axis=fsdp_axis,
-            data_axis=data_axis,
-            pad_to_multiple=pad_to_multiple,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            implementation=implementation,
-        )
+        self.gather_output, self.dtype, self.param_dtype = gather_output, dtype, param_dtype
+        self.implementation = arguments.known_implementation(implementation)
+        self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
+        self._lay_out(num_embeddings, features, "VH", parallel, pad_to_multiple)
         self.embedding = self._storage.create(embedding_init, rngs.params(), param_dtype)
 
     def __call__(self, ids: ArrayLike) -> jax.Array:
@@ -262,21 +229,10 @@ class LMHead(Adaptable, _VocabularyLayer):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(
-            num_embeddings,
-            features,
-            layout="HV",
-            parallel=parallel,
-            axis=axis,
-            gather_output=gather_output,
-            scatter_axis=scatter_axis,
-            fsdp_axis=fsdp_axis,
-            data_axis=data_axis,
-            pad_to_multiple=pad_to_multiple,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            implementation=implementation,
-        )
+        self.gather_output, self.dtype, self.param_dtype = gather_output, dtype, param_dtype
+        self.implementation = arguments.known_implementation(implementation)
+        self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
+        self._lay_out(num_embeddings, features, "HV", parallel, pad_to_multiple)
         key, self._kernel_storage = rngs.params(), self._storage
         self.kernel = self._storage.create(kernel_init, key, param_dtype)
         self._init_adapter(lora_rank, lora_alpha, key)

@@ -4,12 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.internal import varying_axes
-
-
-def tracks_variance(axis: str) -> bool:
-    """Whether the enclosing `shard_map` has `check_vma=True`."""
-    return axis in varying_axes(lax.axis_index(axis))
+from pallas_kernels.internal import tracks_variance
 
 
 def all_gather(x: jax.Array, axis: str | None, dim: int, *, invariant: bool) -> jax.Array:

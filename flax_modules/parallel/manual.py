@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh
 
 from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import Split, axis_size
-from pallas_kernels.internal import Layout, varying_axes
+from pallas_kernels.internal import Layout, tracks_variance, varying_axes
 
 
 def features(x: jax.Array, width: int, axis: str, scatter_dim: int | None, *, split: bool) -> jax.Array:
@@ -21,7 +21,7 @@ def features(x: jax.Array, width: int, axis: str, scatter_dim: int | None, *, sp
             f"x has shape {x.shape}; its last axis must have the layer's {width} features, "
             f"or this device's share of them along {axis!r}."
         )
-    if varies or (scatter_dim not in (None, x.ndim - 1) and not collectives.tracks_variance(axis)):
+    if varies or (scatter_dim not in (None, x.ndim - 1) and not tracks_variance(axis)):
         x = tokens("x", x, axis, scatter_dim, x.ndim - 1, invariant=False)
     return collectives.own_slice(x, axis, x.ndim - 1) if split else x
 

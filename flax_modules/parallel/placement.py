@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 import jax
 from jax.sharding import AbstractMesh
 
-from pallas_kernels.internal import Layout, round_up, typed_layout
+from pallas_kernels.internal import Layout, as_axes, round_up, typed_layout
 
 type Split = tuple[str | None, ...]
 """For each axis of a parameter, the mesh axis that splits it."""
@@ -82,7 +82,7 @@ def make_placement(
             raise TypeError(f"{argument}={name!r} must be the name of one mesh axis, or None.")
     if not isinstance(scatter_axis, int | None):
         raise TypeError(f"scatter_axis={scatter_axis!r} must be the position of an array axis, such as 1, or None.")
-    split_axis, data_axes = axis if parallel else None, axis_tuple(data_axis)
+    split_axis, data_axes = axis if parallel else None, None if data_axis is None else as_axes(data_axis)
     if split_axis is not None and split_axis in (fsdp_axis, *(data_axes or ())):
         raise ValueError(
             f"axis={axis!r} splits the layer's work, so it cannot be its fsdp_axis or data_axis too. "
@@ -91,18 +91,6 @@ def make_placement(
     placement = Placement(split_axis, fsdp_axis, data_axes, scatter_axis, axis or DEFAULT_AXIS)
     placement.require_axes(jax.sharding.get_abstract_mesh())
     return placement
-
-
-def axis_tuple(names: AxisNames | None) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def mesh_of(*arrays: jax.Array) -> AbstractMesh:
-    """The context mesh, or else that of the first array that has one."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def axis_size(mesh: AbstractMesh, *names: Hashable) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from flax_modules.parallel import collectives, manual
-from flax_modules.parallel.placement import Placement, Split, axis_size, mesh_of
-from pallas_kernels.internal import Placed, add_bias, as_axes, run_as_placed, vary, varying_axes
+from flax_modules.parallel.placement import Placement, Split, axis_size
+from pallas_kernels.internal import Placed, add_bias, as_axes, mesh_of, run_as_placed, vary, varying_axes
 
 
 class Region:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.dispatch import Implementation
@@ -31,6 +32,14 @@ def require_shape(name: str, array: jax.Array, shape: tuple[int, ...], meaning: 
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in tuple(choices):
         raise ValueError(f"{name}={value!r} is unknown; pass one of {', '.join(map(repr, choices))}.")
+
+
+def stray_id(ids: jax.Array | np.ndarray, count: int, exempt: int | None) -> int | None:
+    """The first of `ids` that is neither in `range(count)` nor `exempt`, if their values are known here."""
+    if isinstance(ids, jax.core.Tracer) or not getattr(ids, "is_fully_addressable", True):
+        return None
+    values = np.asarray(ids)
+    return next(iter(values[((values < 0) | (values >= count)) & (values != exempt)]), None)
 
 
 def require_implementation(implementation: object) -> None:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-from jax import lax
 from jax.sharding import AbstractMesh
 
 from pallas_kernels.sharding.auto import run_auto, run_empty
 from pallas_kernels.sharding.call import Arrays, Call, describe
 from pallas_kernels.sharding.explicit import run_explicit
 from pallas_kernels.sharding.hidden import warn_if_mesh_is_hidden
-from pallas_kernels.varying import varying_axes
+from pallas_kernels.varying import tracks_variance
 
 
 def run_on_shards(
@@ -76,12 +75,15 @@ def is_left_to_compiler(*operands: jax.Array | None) -> bool:
     return mesh is not None and _auto_size(mesh) > 1
 
 
+def mesh_of(*arrays: jax.Array | None) -> AbstractMesh:
+    """The context mesh, or else that of the first array that has one."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays if x is not None)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
 def _open_mesh(operands: Arrays) -> AbstractMesh | None:
     """The mesh of this call, if a kernel cannot run on it as it is."""
-    mesh = jax.sharding.get_abstract_mesh()
-    for operand in operands:
-        if mesh.empty and operand is not None:
-            mesh = jax.typeof(operand).sharding.mesh
+    mesh = mesh_of(*operands)
     # Pallas refuses Explicit axes even of size one.
     return mesh if mesh.explicit_axes or _auto_size(mesh) > 1 else None
 
@@ -94,7 +96,7 @@ def _require_varying_types(call: Call, mesh: AbstractMesh) -> None:
     """The gradients of collectives follow other rules without `check_vma`, and one call cannot mix the two."""
     options = dict(call.options)
     for option, _ in call.named:
-        if mesh.manual_axes and options.get(option) and not varying_axes(lax.axis_index(options[option])):
+        if mesh.manual_axes and options.get(option) and not tracks_variance(options[option]):
             raise ValueError(
                 f"{call.op}: {option}={options[option]!r} needs check_vma=True in a shard_map that leaves other mesh "
                 "axes open. Turn it on, or make every axis manual."

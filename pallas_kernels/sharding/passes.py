@@ -7,6 +7,7 @@ and traces its forward rule again in the backward pass, where the compiler drops
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -69,10 +70,10 @@ def run_in_passes(call: Call, launch: Launcher, operands: Arrays) -> Arrays:
         wanted = tuple(i for i, primal in enumerate(primals) if primal is not None and primal.perturbed)
         marks = tuple(jnp.zeros(1 + (i in wanted), bool) for i in range(len(operands)))
         if gradients_first:
-            outputs = launch(_loss_and_gradients(wanted), Inputs(operands))
+            outputs = launch(partial(_loss_and_gradients, wanted), Inputs(operands))
             gradients = tuple(jnp.zeros(()) if gradient is None else gradient for gradient in outputs.gradients)
             return outputs.results, _Saved(gradients, (), marks)
-        outputs = launch(_values_and_residuals(wanted) if call.kept else values, Inputs(operands))
+        outputs = launch(partial(_values_and_residuals, wanted) if call.kept else values, Inputs(operands))
         return outputs.results, _Saved(operands, outputs.kept, marks)
 
     def backward(saved: _Saved, cotangents: tuple[Any, ...]) -> tuple[Arrays]:
@@ -82,7 +83,7 @@ def run_in_passes(call: Call, launch: Launcher, operands: Arrays) -> Arrays:
             scale = 0 if given[0] is None else given[0]
             gradients = tuple(gradient if i in wanted else None for i, gradient in enumerate(saved.arrays))
             return (jax.tree.map(lambda unit: (unit.astype(jnp.float32) * scale).astype(unit.dtype), gradients),)
-        return (launch(_gradients(wanted), Inputs(saved.arrays, given, saved.kept)).gradients,)
+        return (launch(partial(_gradients, wanted), Inputs(saved.arrays, given, saved.kept)).gradients,)
 
     run.defvjp(forward, backward, symbolic_zeros=True)
     return run(operands)
@@ -92,47 +93,38 @@ def values(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
     return _nothing(plan.call)._replace(results=plan.compute(_as_if_gathered(plan, inputs.operands)))
 
 
-def _loss_and_gradients(wanted: Sequence[int]) -> Pass:
-    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
-        results, pullback = _linearize(plan, inputs.operands, wanted, (0,))
-        gradients = _pull_back(plan, pullback, jax.tree.map(jnp.ones_like, results[:1]))
-        return _nothing(plan.call)._replace(results=results, gradients=gradients)
-
-    return run
+def _loss_and_gradients(wanted: Sequence[int], plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    results, pullback = _linearize(plan, inputs.operands, wanted, (0,))
+    gradients = _pull_back(plan, pullback, jax.tree.map(jnp.ones_like, results[:1]))
+    return _nothing(plan.call)._replace(results=results, gradients=gradients)
 
 
-def _values_and_residuals(wanted: Sequence[int]) -> Pass:
-    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
-        results, pullback = _linearize(plan, inputs.operands, wanted, range(len(plan.call.results)))
-        residuals = jax.tree.leaves(pullback)
-        blanks = _blanks(plan, inputs.operands)
-        kept = list(blanks)
-        for slot, position in _find(blanks, residuals).items():
-            kept[slot] = residuals[position].reshape(blanks[slot].shape)
-        return _nothing(plan.call)._replace(results=results, kept=tuple(kept))
-
-    return run
+def _values_and_residuals(wanted: Sequence[int], plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    results, pullback = _linearize(plan, inputs.operands, wanted, range(len(plan.call.results)))
+    residuals = jax.tree.leaves(pullback)
+    blanks = _blanks(plan, inputs.operands)
+    kept = list(blanks)
+    for slot, position in _find(blanks, residuals).items():
+        kept[slot] = residuals[position].reshape(blanks[slot].shape)
+    return _nothing(plan.call)._replace(results=results, kept=tuple(kept))
 
 
-def _gradients(wanted: Sequence[int]) -> Pass:
-    def run(plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
-        given, kept = inputs.cotangents, inputs.kept
-        # The residuals are those of the forward pass only if the same results are differentiated.
-        used = [i for i, cotangent in enumerate(given) if cotangent is not None or kept]
-        results, pullback = _linearize(plan, inputs.operands, wanted, used)
-        residuals, structure = jax.tree.flatten(pullback)
-        for slot, position in _find(_blanks(plan, inputs.operands) if kept else (), residuals).items():
-            like, stored = residuals[position], jax.tree.leaves(kept)[slot]
-            residuals[position] = vary(stored.reshape(like.shape), varying_axes(like))
-        cotangents = tuple(
-            jax.tree.map(jnp.zeros_like, results[i]) if given[i] is None else vary(given[i], varying_axes(results[i]))
-            for i in used
-        )
-        return _nothing(plan.call)._replace(
-            gradients=_pull_back(plan, jax.tree.unflatten(structure, residuals), cotangents)
-        )
-
-    return run
+def _gradients(wanted: Sequence[int], plan: ShardPlan, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+    given, kept = inputs.cotangents, inputs.kept
+    # The residuals are those of the forward pass only if the same results are differentiated.
+    used = [i for i, cotangent in enumerate(given) if cotangent is not None or kept]
+    results, pullback = _linearize(plan, inputs.operands, wanted, used)
+    residuals, structure = jax.tree.flatten(pullback)
+    for slot, position in _find(_blanks(plan, inputs.operands) if kept else (), residuals).items():
+        like, stored = residuals[position], jax.tree.leaves(kept)[slot]
+        residuals[position] = vary(stored.reshape(like.shape), varying_axes(like))
+    cotangents = tuple(
+        jax.tree.map(jnp.zeros_like, results[i]) if given[i] is None else vary(given[i], varying_axes(results[i]))
+        for i in used
+    )
+    return _nothing(plan.call)._replace(
+        gradients=_pull_back(plan, jax.tree.unflatten(structure, residuals), cotangents)
+    )
 
 
 def _linearize(plan: ShardPlan, operands: Arrays, wanted: Sequence[int], used: Sequence[int]) -> tuple[Arrays, Any]:

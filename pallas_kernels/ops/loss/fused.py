@@ -195,12 +195,11 @@ def _run(
         x, token_weights = jnp.pad(x, ((0, 1), (0, 0))), None
         labels = jnp.pad(labels, (0, 1), constant_values=options.ignore_index)
     classes, tokens = describe_targets(labels, ce_weight, token_weights, weight.shape[schedule.class_axis], options)
-    inputs = x, weight, bias, lora_b, classes, tokens
-    inputs = vary_together(inputs)
-    tokens = inputs[-1]
-    share, stats = schedules.loss_and_statistics(schedule, *inputs)
+    inputs = vary_together(schedules.Inputs(x, weight, bias, lora_b, classes, tokens))
+    tokens = inputs.tokens
+    share, stats = schedules.loss_and_statistics(schedule, inputs)
     if options.return_logsumexp:
-        ignored = schedules.statistics_of(schedule, ~tokens.kept, *lax.stop_gradient(inputs))
+        ignored = schedules.statistics_of(schedule, ~tokens.kept, lax.stop_gradient(inputs))
         stats = stats._replace(logsumexp=jnp.where(tokens.kept, stats.logsumexp, ignored.logsumexp))
     if is_empty:
         share, stats, tokens = jax.tree.map(lambda array: array[:0] if array.ndim else array, (share, stats, tokens))

@@ -12,7 +12,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_kernels.ops.checks import float_array, require_choice, require_shape
+from pallas_kernels.ops.checks import float_array, require_choice, require_shape, stray_id
+from pallas_kernels.sharding.call import as_axes
 
 Reduction = Literal["mean", "sum", "none"]
 AxisNames = Hashable | tuple[Hashable, ...] | None
@@ -83,7 +84,7 @@ def require_integer(name: str, value: Any, least: int, most: int) -> None:
 
 
 def mesh_axes(name: str, value: AxisNames) -> tuple[Hashable, ...]:
-    axes = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
+    axes = as_axes(value)
     for axis in axes:
         try:
             lax.axis_size(axis)
@@ -120,14 +121,11 @@ def checked_labels(labels: ArrayLike, shape: tuple[int, ...], options: LossOptio
     """`labels` as int32. One that is out of range raises here if its value is known."""
     array = integer_labels("labels", labels)
     require_shape("labels", array, shape, "one class id for each token")  # type: ignore[arg-type]
-    if not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True):
-        values = np.asarray(array)
-        wrong = values[((values < 0) | (values >= options.vocab_size)) & (values != options.ignore_index)]
-        if wrong.size:
-            raise ValueError(
-                f"labels holds {wrong[0]}; each label must be a class from 0 to {options.vocab_size - 1}, or "
-                f"ignore_index={options.ignore_index}."
-            )
+    if (stray := stray_id(array, options.vocab_size, options.ignore_index)) is not None:
+        raise ValueError(
+            f"labels holds {stray}; each label must be a class from 0 to {options.vocab_size - 1}, or "
+            f"ignore_index={options.ignore_index}."
+        )
     if array.dtype == np.int64:
         array = array.clip(_INT32.min, _INT32.max).astype(np.int32)
     return jnp.asarray(array)

@@ -47,6 +47,15 @@ class Schedule:
         return self.low_memory or self.options.reduction == "none" or not self.path.can_keep_logits(self.options)
 
 
+class Inputs(NamedTuple):
+    x: jax.Array
+    weight: jax.Array
+    bias: jax.Array | None
+    lora_b: jax.Array | None
+    classes: Classes
+    tokens: Tokens
+
+
 class _Saved(NamedTuple):
     """Its tree structure does not depend on what is differentiated; see `Wanted`."""
 
@@ -56,44 +65,20 @@ class _Saved(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def loss_and_statistics(
-    schedule: Schedule,
-    x: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    lora_b: jax.Array | None,
-    classes: Classes,
-    tokens: Tokens,
-) -> tuple[jax.Array, Statistics]:
+def loss_and_statistics(schedule: Schedule, inputs: Inputs) -> tuple[jax.Array, Statistics]:
     """This shard's share of the loss, and the statistics of the kept tokens."""
-    stats = statistics_of(schedule, tokens.kept, x, weight, bias, lora_b, classes, tokens)
-    return results.loss_share(stats, tokens, schedule.options), stats
+    stats = statistics_of(schedule, inputs.tokens.kept, inputs)
+    return results.loss_share(stats, inputs.tokens, schedule.options), stats
 
 
-def statistics_of(
-    schedule: Schedule,
-    selected: jax.Array,
-    x: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    lora_b: jax.Array | None,
-    classes: Classes,
-    tokens: Tokens,
-) -> Statistics:
+def statistics_of(schedule: Schedule, selected: jax.Array, inputs: Inputs) -> Statistics:
     """The statistics of the `selected` tokens, and zeros for the others. No logits are stored."""
-    x, head = _operands(schedule, x, weight, bias, lora_b, classes)
-    return _scan(schedule, selected, x, head, tokens, Gradients(False, False, False))[0]
+    x, head = _operands(schedule, inputs)
+    return _scan(schedule, selected, x, head, inputs.tokens, Gradients(False, False, False))[0]
 
 
-def _operands(
-    schedule: Schedule,
-    x: jax.Array,
-    weight: jax.Array,
-    bias: jax.Array | None,
-    lora_b: jax.Array | None,
-    classes: Classes,
-    first_trained: int = 0,
-) -> tuple[jax.Array, Head]:
+def _operands(schedule: Schedule, inputs: Inputs, first_trained: int = 0) -> tuple[jax.Array, Head]:
+    x, weight, bias, lora_b, classes, _ = inputs
     if bias is not None:
         bias = jnp.where(classes.is_real(bias.size), bias.astype(jnp.float32), 0)
     weight = weight.astype(x.dtype)
@@ -141,17 +126,17 @@ def _with_smoothing(gradients: Gradients[Any], x: jax.Array, head: Head, smoothi
     return Gradients(dx, dweight, dbias)
 
 
-def _forward(schedule: Schedule, *primals: Any) -> tuple[tuple[jax.Array, Statistics], _Saved]:
+def _forward(schedule: Schedule, primals: Any) -> tuple[tuple[jax.Array, Statistics], _Saved]:
     wanted = Wanted.of(primals[:4])
     inputs = x, weight, bias, lora_b, classes, tokens = custom_vjp_primal_tree_values(primals)
     shapes = jax.tree.map(lambda array: jnp.zeros((0, *array.shape)), [x, weight, bias, lora_b])
     options = schedule.options
     if schedule.recomputes:
-        stats = statistics_of(schedule, tokens.kept, *inputs)
+        stats = statistics_of(schedule, tokens.kept, inputs)
         saved: Any = (inputs, stats)
     else:
         dtypes, first_trained = _needed(wanted, weight.shape[1 - schedule.class_axis])
-        x, head = _operands(schedule, x, weight, bias, lora_b, classes, first_trained)
+        x, head = _operands(schedule, inputs, first_trained)
         stats, gradients = _scan(schedule, tokens.kept, x, head, tokens, Gradients(*(d is not None for d in dtypes)))
         smoothing = formulas.slopes(stats, tokens, classes, options).smoothing
         if smoothing is not None and schedule.path.leaves_out_smoothing(options):
@@ -173,24 +158,17 @@ def _needed(wanted: Wanted, weight_hidden: int) -> tuple[Gradients[Any], int]:
 def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
     cotangent, _ = cotangents
     if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
-        return (None,) * 6
+        return (None,)
     hidden_axis = 1 - schedule.class_axis
     weight_hidden = saved.shapes[1].shape[1 + hidden_axis]
     dtypes, first_trained = _needed(saved.wanted, weight_hidden)
     if schedule.recomputes:
-        (x, weight, bias, lora_b, classes, tokens), stats = saved.values
-        slopes = formulas.slopes(stats, tokens, classes, schedule.options, cotangent)
-        x, head = _operands(schedule, x, weight, bias, lora_b, classes, first_trained)
+        inputs, stats = saved.values
+        options, tokens = schedule.options, inputs.tokens
+        slopes = formulas.slopes(stats, tokens, inputs.classes, options, cotangent)
+        x, head = _operands(schedule, inputs, first_trained)
         gradients = schedule.path.recomputed_gradients(
-            x,
-            head,
-            tokens.kept,
-            tokens.column,
-            slopes,
-            schedule.options,
-            dtypes,
-            schedule.accum_dtype,
-            schedule.chunk_size,
+            x, head, tokens.kept, tokens.column, slopes, options, dtypes, schedule.accum_dtype, schedule.chunk_size
         )
     else:
         made = zip(saved.values, dtypes, strict=True)
@@ -205,7 +183,8 @@ def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Any, Any]) ->
         return lax.slice(rest, (0,) * rest.ndim, empty.shape[1:]).astype(dtype)
 
     starts = 0, 0, 0, weight_hidden - first_trained
-    return *map(like_input, (*gradients, gradients.weight), starts, saved.shapes, saved.wanted.dtypes), None, None
+    found = map(like_input, (*gradients, gradients.weight), starts, saved.shapes, saved.wanted.dtypes)
+    return (Inputs._make([*found, None, None]),)
 
 
 loss_and_statistics.defvjp(_forward, _backward, symbolic_zeros=True)
