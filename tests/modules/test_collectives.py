@@ -8,9 +8,11 @@ from flax import nnx
 import flax_modules as fm
 from tests.modules.catalogue import BATCH, HIDDEN, SEQUENCE, USES, WIDE, gated, random
 from tests.modules.meshes import make_mesh, on_mesh, put
+from tests.sharding.meshes import by_default_on, on_alternate_axis_types
 from tests.support.accuracy import relative_error
 from tests.support.collectives import collectives, collectives_of, summary
 from tests.support.offline import absent_gpus, compile_offline
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -51,18 +53,17 @@ TENSOR_PARALLEL = {
 }
 
 
-@both_kinds
-@pytest.mark.parametrize("name", TENSOR_PARALLEL)
+@on_alternate_axis_types(TENSOR_PARALLEL, default=TENSOR_PARALLEL)
 def test_tensor_parallelism(name, kind):
     with on_mesh((1, 4), kind):
         assert summary(step_collectives(name)) == sorted(TENSOR_PARALLEL[name])
 
 
-@both_kinds
+@by_default_on("auto")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("loss-vocab", [(REDUCE, TOKENS * COLUMNS)]),
+        slow("loss-vocab", [(REDUCE, TOKENS * COLUMNS)]),
         ("loss-sequence", [(GATHER, TOKENS * COLUMNS), (SCATTER, TOKENS * COLUMNS // 4)]),
         ("loss-row", [(REDUCE, TOKENS * COLUMNS), *[(EXCHANGE, ROWS * COLUMNS // 4)] * 2]),
     ],
@@ -80,7 +81,7 @@ def test_a_replicated_table_sums_only_its_gradient(kind):
         assert summary(step_collectives("embedding", param_dtype=jnp.bfloat16)) == [(REDUCE, ROWS * COLUMNS)]
 
 
-@both_kinds
+@by_default_on("auto")
 def test_fsdp_moves_each_weight_once_however_many_tiles_run(kind):
     with on_mesh((2, 4), kind):
         found = step_collectives("geglu-tiled-sequence", fsdp_axis="data")
@@ -99,7 +100,7 @@ def test_fsdp_gathers_a_weight_in_the_dtype_of_the_product():
     assert all(line.endswith("xbf16>") for line in gathers)
 
 
-@both_kinds
+@by_default_on("auto")
 def test_a_smaller_axis_gives_smaller_groups(kind):
     use = USES["swiglu"]
     with on_mesh((2, 2, 2), kind, ("data", "model", "pair")):
@@ -109,8 +110,8 @@ def test_a_smaller_axis_gives_smaller_groups(kind):
         assert relative_error(layer(x), use.exact[0]) < 1e-5
 
 
-@both_kinds
-@pytest.mark.parametrize("name", ["row", "mlp-relu2"])
+@by_default_on("explicit")
+@pytest.mark.parametrize("name", ["row", slow("mlp-relu2")])
 def test_partial_sums_need_no_collective_and_hold_the_bias_once(name, kind):
     use = USES[name]
     with on_mesh((2, 4), kind):
@@ -122,7 +123,7 @@ def test_partial_sums_need_no_collective_and_hold_the_bias_once(name, kind):
         use.check(wrap=lambda _: lambda layer, x, labels: layer(x).sum(0), reduce_output=False)
 
 
-@both_kinds
+@by_default_on("explicit")
 def test_scan_and_remat_over_stacked_layers(kind):
     metadata = {nnx.PARTITION_NAME: None}
 
@@ -166,6 +167,7 @@ def test_skip_forward_gives_full_width_zeros_without_communicating(kind):
 
 
 @pytest.mark.lowering
+@pytest.mark.exhaustive
 def test_a_tied_table_moves_once_on_gpus():
     """The lookup and the loss each gather it and scatter its gradient. The GPU compiler merges the pairs."""
     mesh = make_mesh((2, 4)).update(devices=absent_gpus(8).reshape(2, 4))

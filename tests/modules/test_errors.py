@@ -9,6 +9,7 @@ from flax import nnx
 import flax_modules as fm
 from tests.modules.catalogue import USES
 from tests.modules.meshes import on_mesh, put
+from tests.support.sweeps import slow
 
 
 def build(cls, *args, **options):
@@ -105,7 +106,7 @@ class TestOnAMesh:
         with on_mesh((2, 4)), pytest.raises(ValueError, match=message):
             USES["row-sequence"].layer()(jnp.ones(shape))
 
-    @pytest.mark.parametrize("name", ["column", "swiglu", "embedding-vocab", "loss-vocab"])
+    @pytest.mark.parametrize("name", ["column", slow("swiglu"), "embedding-vocab", slow("loss-vocab")])
     def test_tokens_split_over_the_layers_axis(self, name):
         """Their type says how to join them; inside a shard_map nothing does."""
         use, spec = USES[name], jax.P("data", "model")

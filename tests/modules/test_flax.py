@@ -13,6 +13,7 @@ import flax_modules as fm
 from tests.modules.catalogue import IDS, LABELS, USES, gated, mean_loss, norm, random
 from tests.modules.meshes import on_mesh, put
 from tests.support.accuracy import FLOORS, normal, relative_error
+from tests.support.sweeps import slow
 
 
 @pytest.mark.parametrize("name", ["row", "norm", "swiglu", "mlp-relu2", "head-vocab"])
@@ -59,7 +60,7 @@ def test_vmap_over_the_sequence(kind):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [slow((1, 1)), slow((1, 4)), (2, 2)], ids=str)
 @pytest.mark.parametrize("parallel", ["column", "row"])
 def test_gradients_are_not_scaled_by_the_device_count(parallel, shape):
     with on_mesh(shape):

@@ -1,5 +1,7 @@
 """Outputs and all gradients against the unsharded formulas."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -7,26 +9,26 @@ from flax import nnx
 
 from tests.modules.catalogue import USES
 from tests.modules.meshes import MESHES, on_mesh, put
+from tests.support.sweeps import slow, sweep
 
 # One use of each layer in each parallel mode runs on every mesh, and the variants on the awkward ones.
 MAIN = ["column", "row", "norm", "swiglu", "mlp-relu2", "head-vocab", "tied-vocab"]
 VARIANTS = [name for name in USES if name not in (*MAIN, "loss-vocab", "loss-row")]  # test_loss.py has these two
 
 
-def mesh_id(mesh):
-    (data, model), kind = mesh
-    return f"{data}x{model}-{kind}"
+def some_pairs(names, settings):
+    """Every name with every setting. `make test` gives every other name one setting, in turn."""
+    return sweep(itertools.product(names, settings), default=list(zip(names[::2], itertools.cycle(settings))))
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", [*MAIN, "tiled-row", "embedding-row", "head-row"])
+@pytest.mark.parametrize("name", sweep([*MAIN, "tiled-row", "embedding-row", "head-row"], default=MAIN[1::2]))
 def test_without_a_mesh(name):
     USES[name].check()
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("mesh", MESHES, ids=mesh_id)
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize(("name", "mesh"), some_pairs(MAIN, MESHES[::-1]), ids=str)
 def test_on_every_mesh(name, mesh):
     shape, kind = mesh
     with on_mesh(shape, kind):
@@ -36,18 +38,22 @@ def test_on_every_mesh(name, mesh):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("mesh", "fsdp_axis"), [(((2, 3), "explicit"), "data"), (((2, 4), "auto"), None)], ids=str)
-@pytest.mark.parametrize("name", VARIANTS)
-def test_variants(name, mesh, fsdp_axis):
-    use = USES[name]
+@pytest.mark.parametrize(
+    ("name", "setting"), some_pairs(VARIANTS, [((2, 3), "explicit", "data"), ((2, 4), "auto", None)]), ids=str
+)
+def test_variants(name, setting):
+    use, (*mesh, fsdp_axis) = USES[name], setting
     with on_mesh(*mesh):
         _, y, _ = use.check(fsdp_axis=fsdp_axis)
         assert y.sharding.is_equivalent_to(put(y, *use.out_spec).sharding, y.ndim)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("kinds", [("auto", "explicit"), ("explicit", "auto")], ids="-".join)
-@pytest.mark.parametrize("name", ["column-sequence", "embedding-vocab"])
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    some_pairs(["column-sequence", "embedding-vocab"], [("auto", "explicit"), ("explicit", "auto")]),
+    ids=str,
+)
 def test_mixed_axis_types(name, kinds):
     with on_mesh((2, 4), kinds):
         USES[name].check(fsdp_axis="data")
@@ -69,7 +75,13 @@ def _in_shard_map(use, layer, *, whole=False, check_vma=True):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", [name for name in USES if name not in ("loss", "loss-vocab", "loss-row")])
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        [name for name in USES if name not in ("loss", "loss-vocab", "loss-row")],
+        default=["column-sequence", "row-feature-scatter", "norm", "tied-vocab"],
+    ),
+)
 def test_inside_the_callers_shard_map(name):
     use = USES[name]
     with on_mesh((2, 4), "auto"):
@@ -77,8 +89,11 @@ def test_inside_the_callers_shard_map(name):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("options", [{"whole": True}, {"check_vma": False}], ids=["whole-parameters", "unchecked"])
-@pytest.mark.parametrize("name", ["column-gathered", "row-sequence", "tied-row"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    some_pairs(["column-gathered", "tied-row", "row-sequence"], [{"whole": True}, {"check_vma": False}]),
+    ids=str,
+)
 def test_other_kinds_of_shard_map(name, options):
     use = USES[name]
     with on_mesh((2, 4), "auto"):
@@ -86,7 +101,7 @@ def test_other_kinds_of_shard_map(name, options):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("name", ["swiglu", "tied-vocab"])
+@pytest.mark.parametrize("name", ["swiglu", slow("tied-vocab")])
 def test_inside_a_shard_map_over_the_data_axis_alone(name):
     use = USES[name]
     with on_mesh((2, 4)):
@@ -95,8 +110,11 @@ def test_inside_a_shard_map_over_the_data_axis_alone(name):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (2, 2)], ids=str)
-@pytest.mark.parametrize("name", ["column", "row", "norm", "swiglu", "head-row", "tied-vocab"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    some_pairs(["column", "row", "norm", "swiglu", "head-row", "tied-vocab"], [(1, 1), (1, 4), (2, 2)]),
+    ids=str,
+)
 def test_grad_inside_the_callers_shard_map(name, shape):
     use = USES[name]
     with on_mesh(shape, "auto"):

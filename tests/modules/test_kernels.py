@@ -74,7 +74,11 @@ INTERPRETED = [
     ("name", "shape", "kind"),
     [
         *(pytest.param(name, (1, 1), kind, marks=pytest.mark.gpu) for name in LAYERS for kind in ("explicit", "auto")),
-        *(pytest.param(*case, marks=pytest.mark.cpu) for case in INTERPRETED),
+        pytest.param(*INTERPRETED[2], marks=pytest.mark.cpu),
+        *(
+            pytest.param(*case, marks=[pytest.mark.cpu, pytest.mark.exhaustive])
+            for case in INTERPRETED[:2] + INTERPRETED[3:]
+        ),
     ],
     ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else value,
 )

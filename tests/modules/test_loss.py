@@ -13,6 +13,7 @@ from pallas_kernels.reference.loss import naive_linear_cross_entropy
 from tests.modules.catalogue import LABELS, USES, VOCAB, random
 from tests.modules.meshes import on_mesh, put
 from tests.support.accuracy import in_float64, relative_error
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -31,7 +32,7 @@ def loss_and_gradients(head, x, labels, reduction="mean"):
 
 @pytest.mark.parametrize(
     ("name", "shape", "kind", "reduction"),
-    [("loss-vocab", (2, 4), "explicit", "none"), ("loss-row", (2, 3), "auto", "mean")],
+    [("loss-vocab", (2, 4), "explicit", "none"), slow("loss-row", (2, 3), "auto", "mean")],
 )
 def test_every_option_at_once(name, shape, kind, reduction):
     use, bias = USES[name], random(3, VOCAB)
@@ -72,7 +73,7 @@ def test_the_mean_counts_the_tokens_of_all_data_shards():
     assert float(loss) == pytest.approx(0.6021, abs=1e-4)
 
 
-@pytest.mark.parametrize(("vocab", "devices", "expected"), [(2000, 2, 7.6009), (50257, 4, 10.8249)])
+@pytest.mark.parametrize(("vocab", "devices", "expected"), [(2000, 2, 7.6009), slow(50257, 4, 10.8249)])
 def test_labels_at_the_edges_of_shards(vocab, devices, expected):
     with on_mesh((1, devices)):
         head = head_with(np.zeros((vocab, 1)), pad_to_multiple=1)

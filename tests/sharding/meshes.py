@@ -1,6 +1,7 @@
 """Meshes of simulated devices, and the comparison of a sharded program with its formula on one device."""
 
 import functools
+import itertools
 import math
 
 import jax
@@ -10,11 +11,23 @@ import pytest
 from jax.sharding import AxisType
 
 from tests.support.accuracy import FLOORS, in_float64, relative_error
+from tests.support.sweeps import sweep
 
 SHAPES = [(1, 8), (2, 4), (8, 1), (2, 3)]
 _TYPES = {"explicit": AxisType.Explicit, "auto": AxisType.Auto}
 
 on_both_axis_types = pytest.mark.parametrize("kind", ["explicit", "auto"])
+
+
+def by_default_on(kind):
+    """Like `on_both_axis_types`, but only `make test-all` runs the other one."""
+    return pytest.mark.parametrize("kind", sweep(_TYPES, default=[kind]))
+
+
+def on_alternate_axis_types(names, default):
+    """Every name on both axis types. `make test` runs each of `default` on one of them, in turn."""
+    pairs = sweep(itertools.product(names, _TYPES), default=list(zip(default, itertools.cycle(_TYPES))))
+    return pytest.mark.parametrize(("name", "kind"), pairs)
 
 
 def make_mesh(kind, shape=(2, 4), names=("data", "model"), devices=None):

@@ -7,7 +7,8 @@ import pytest
 from jax import P
 
 from tests.sharding.catalogue import CASES, HEAD, HEAD_BIAS, LABELS, X, fused_loss, naive_loss
-from tests.sharding.meshes import check, make_mesh, on_both_axis_types
+from tests.sharding.meshes import by_default_on, check, make_mesh
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 
@@ -28,8 +29,8 @@ def random_spec(random, rank):
     return P(*(axes or None for axes in layout))
 
 
-@on_both_axis_types
-@pytest.mark.parametrize("seed", range(4))
+@by_default_on("auto")
+@pytest.mark.parametrize("seed", sweep(range(4), default=[0]))
 def test_random_layouts(seed, kind, gather_warnings):
     random = np.random.default_rng(seed)
     op, naive, arrays = PROBLEMS[seed % len(PROBLEMS)]

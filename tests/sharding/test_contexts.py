@@ -32,8 +32,18 @@ from tests.sharding.catalogue import (
     fused_loss,
     naive_loss,
 )
-from tests.sharding.meshes import SHAPES, assert_matches, check, make_mesh, on_both_axis_types, place, with_gradients
+from tests.sharding.meshes import (
+    SHAPES,
+    assert_matches,
+    by_default_on,
+    check,
+    make_mesh,
+    on_both_axis_types,
+    place,
+    with_gradients,
+)
 from tests.support.collectives import collectives, collectives_of, summary
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -52,8 +62,8 @@ class _Naive:
 naive_block = functools.partial(block, ops=_Naive, loss=naive_loss)
 
 
-@on_both_axis_types
-@pytest.mark.parametrize("shape", [*SHAPES[:-1], pytest.param(SHAPES[-1], marks=pytest.mark.quick)], ids=str)
+@by_default_on("auto")
+@pytest.mark.parametrize("shape", [*map(slow, SHAPES[:-1]), pytest.param(SHAPES[-1], marks=pytest.mark.quick)], ids=str)
 def test_a_block_on_every_mesh(shape, kind):
     specs = TOKENS, P("data"), *FSDP_MLP_SPECS, P("model", "data"), TOKENS
     found = collectives(check(make_mesh(kind, shape), block, naive_block, BLOCK, specs))
@@ -61,13 +71,14 @@ def test_a_block_on_every_mesh(shape, kind):
     assert not [c for c in found if c.kind == "all-gather" and S in c.shape[1:-1]]
 
 
-@pytest.mark.parametrize("kind", [("explicit", "auto"), ("auto", "explicit")], ids=str)
+@pytest.mark.parametrize("kind", [("explicit", "auto"), slow(("auto", "explicit"))], ids=str)
 def test_mixed_axis_types(kind):
     case = CASES["gated_mlp, FSDP"]
     found = collectives(check(make_mesh(kind), case.op, case.naive, case.arrays, case.specs))
     assert summary(found) == sorted(case.collectives)
 
 
+@pytest.mark.exhaustive
 def test_several_axes_on_one_dimension():
     mesh, batch = make_mesh("auto", (2, 2, 2), ("replica", "data", "model")), P(("replica", "data"))
     both = ("model", "data")
@@ -75,7 +86,7 @@ def test_several_axes_on_one_dimension():
     check(mesh, block, naive_block, BLOCK, specs)
 
 
-@on_both_axis_types
+@by_default_on("auto")
 def test_shard_map_over_the_data_axis_alone(kind):
     loss = functools.partial(fused_loss, data_axis="data")
     specs = TOKENS, P(), P(), P(), P(), P(), TOKENS
@@ -85,7 +96,7 @@ def test_shard_map_over_the_data_axis_alone(kind):
 
 
 @pytest.mark.quick
-@on_both_axis_types
+@by_default_on("explicit")
 def test_shard_map_over_the_model_axis_alone(kind):
     loss = functools.partial(fused_loss, vocab_axis="model")
     partly = jax.shard_map(loss, in_specs=(P(), ROWS, P()), out_specs=P(), axis_names={"model"})
@@ -100,7 +111,7 @@ def test_a_partly_manual_loss_needs_check_vma():
         check(make_mesh("explicit"), partly, naive_loss, (X, HEAD, LABELS), (TOKENS, ROWS, TOKENS))
 
 
-@pytest.mark.parametrize(("remat", "kind"), [(True, "explicit"), (True, "auto"), (False, "auto")])
+@pytest.mark.parametrize(("remat", "kind"), [slow(True, "explicit"), (True, "auto"), slow(False, "auto")])
 def test_scan_over_layers(remat, kind):
     def stack(op):
         def layer(x, kernels):
@@ -114,7 +125,7 @@ def test_scan_over_layers(remat, kind):
     assert summary(found) == [("all-reduce", H * F // 4)] * 3 + [("all-reduce", B * S * H // 2)] * 2
 
 
-@on_both_axis_types
+@by_default_on("explicit")
 def test_vmap_over_a_sharded_batch(kind):
     ours, naive = (jax.vmap(fn, in_axes=(0, *[None] * 5, 0)) for fn in (block, naive_block))
     found = collectives(check(make_mesh(kind), ours, naive, BLOCK, (TOKENS, P(), *MLP_SPECS, ROWS, TOKENS)))
@@ -122,7 +133,7 @@ def test_vmap_over_a_sharded_batch(kind):
 
 
 @pytest.mark.quick
-@on_both_axis_types
+@by_default_on("auto")
 def test_vmap_over_weights_around_vmap_over_tokens(kind):
     def twice(op):
         return jax.vmap(jax.vmap(op, in_axes=(1, None), out_axes=1), in_axes=(None, 0))
@@ -132,8 +143,8 @@ def test_vmap_over_weights_around_vmap_over_tokens(kind):
     assert {c.kind for c in found} == {"all-reduce"}
 
 
-@on_both_axis_types
-@pytest.mark.parametrize("set_mesh", [False, True])
+@by_default_on("explicit")
+@pytest.mark.parametrize("set_mesh", [False, slow(True)])
 def test_outside_jit(set_mesh, kind):
     mesh = make_mesh(kind)
     x, cotangent, *kernels = place(mesh, (X, X2, *KERNELS), (SEQUENCE, SEQUENCE, *MLP_SPECS))
@@ -155,6 +166,7 @@ def test_repeated_calls_share_a_trace(kind, choices, fresh_traces):
     assert choices() == traced
 
 
+@pytest.mark.exhaustive
 def test_one_compiled_function_follows_each_call_s_shardings():
     mesh, run = make_mesh("auto"), jax.jit(with_gradients(pk.gated_mlp))
     for specs in ((TOKENS, *MLP_SPECS), (P(("data", "model")), P(), P(), P())):
@@ -172,13 +184,14 @@ def test_a_reduced_weight_sums_its_gradient_after_the_microbatches():
     assert [(c.kind, c.shape, c.in_loop) for c in found] == [("all-reduce", (H,), False)]
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_activations_with_float32_weights():
     specs = TOKENS, P(), *MLP_SPECS, ROWS, TOKENS
     compiled = check(make_mesh("auto"), block, naive_block, (X.astype(jnp.bfloat16), *BLOCK[1:]), specs)
     assert [gradient.dtype for gradient in compiled.out_info[1]] == [jnp.bfloat16] + [jnp.float32] * 5
 
 
-@on_both_axis_types
+@by_default_on("explicit")
 def test_no_tokens(kind):
     arrays = place(make_mesh(kind), (X[:, :0], *BLOCK[1:-1], LABELS[:, :0]), (TOKENS, P(), *MLP_SPECS, ROWS, TOKENS))
     loss, gradients = jax.jit(with_gradients(block))(*arrays)
@@ -186,6 +199,7 @@ def test_no_tokens(kind):
     assert not any(np.asarray(gradient).any() for gradient in gradients)
 
 
+@pytest.mark.exhaustive
 def test_an_auto_mesh_repeats_no_product():
     def products(kind):
         def layers(x, scale, *kernels):

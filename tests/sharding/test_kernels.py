@@ -14,6 +14,7 @@ from tests.sharding.catalogue import FSDP_MLP_SPECS, ROWS, SEQUENCE, TOKENS, fus
 from tests.sharding.meshes import SHAPES, check, make_mesh
 from tests.support import kernels
 from tests.support.accuracy import normal
+from tests.support.sweeps import sweep
 
 # The interpreter makes all devices meet after each kernel, and no signal ends that wait if one of them fails.
 pytestmark = [pytest.mark.cpu, pytest.mark.timeout(300, method="thread")]
@@ -37,7 +38,11 @@ def row_ops(ops, x, scale, cos, sin, **options):
     return ops.swiglu(ops.rope(normed, cos, sin, **options), total, **options)
 
 
-@pytest.mark.parametrize(("shape", "kind"), [*zip(SHAPES, ("auto", "explicit") * 2, strict=True)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "kind"),
+    sweep(zip(SHAPES, ("auto", "explicit") * 2, strict=True), default=[((2, 3), "explicit")]),
+    ids=str,
+)
 def test_row_kernels(shape, kind):
     angles = np.tile(np.asarray(normal(0, (2, 64))), 2)
     arrays = normal(1, (shape[0], 2, shape[1], 128)), normal(2, (128,)), np.cos(angles), np.sin(angles)
@@ -48,6 +53,7 @@ def test_row_kernels(shape, kind):
 
 
 @pytest.mark.parametrize(("shape", "kind"), [((1, 8), "explicit"), ((2, 4), "auto")], ids=str)
+@pytest.mark.exhaustive
 def test_loss_kernels(shape, kind):
     tokens, classes = 8 * shape[0], 128 * shape[1]
     # The last shard is partly padding.
@@ -61,6 +67,7 @@ def test_loss_kernels(shape, kind):
 
 
 @pytest.mark.parametrize(("shape", "save_product"), [((2, 3), False), ((2, 2), True)], ids=str)
+@pytest.mark.exhaustive
 def test_mlp_kernels_with_fsdp(shape, save_product):
     shapes = (16, 128), (128, 384), (128, 384), (384, 128)
     arrays = [normal(i, sizes, BF16, 0.1 if i else 1) for i, sizes in enumerate(shapes)]

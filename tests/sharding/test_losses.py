@@ -26,9 +26,17 @@ from tests.sharding.catalogue import (
     fused_loss,
     naive_loss,
 )
-from tests.sharding.meshes import assert_matches, check, make_mesh, on_both_axis_types, place, with_gradients
+from tests.sharding.meshes import (
+    assert_matches,
+    by_default_on,
+    check,
+    make_mesh,
+    place,
+    with_gradients,
+)
 from tests.support.accuracy import normal, relative_error
 from tests.support.collectives import collectives
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -56,8 +64,8 @@ def naive(x, weight, labels, bias, ce_weight, token_weights, **options):
     ("reduction", "tokens", "schedule", "kind"),
     [
         ("mean", TOKENS, {}, "explicit"),
-        ("sum", TOKENS, {"low_memory": True}, "auto"),
-        ("none", P("data", "model"), {}, "auto"),
+        slow("sum", TOKENS, {"low_memory": True}, "auto"),
+        slow("none", P("data", "model"), {}, "auto"),
     ],
 )
 def test_every_option_on_a_padded_vocabulary(reduction, tokens, schedule, kind):
@@ -68,7 +76,7 @@ def test_every_option_on_a_padded_vocabulary(reduction, tokens, schedule, kind):
     assert not [c for c in collectives(compiled) if V // 4 in c.shape and c.shape not in ((V // 4,), (V // 4, H))]
 
 
-@on_both_axis_types
+@by_default_on("auto")
 def test_every_option_on_split_logits(kind):
     options = {**OPTIONS, "reduction": "none"}
 
@@ -86,7 +94,7 @@ def test_every_option_on_split_logits(kind):
     assert max(c.elements for c in found) <= B * S
 
 
-@pytest.mark.parametrize(("grad_inside", "check_vma"), [(False, True), (True, True), (False, False)])
+@pytest.mark.parametrize(("grad_inside", "check_vma"), [slow(False, True), (True, True), slow(False, False)])
 def test_inside_shard_map(grad_inside, check_vma):
     mesh, specs = make_mesh("explicit"), (TOKENS, ROWS, TOKENS, ROWS)
     options = {"label_smoothing": 0.1, "lse_square_scale": 0.01}
@@ -116,7 +124,7 @@ def loss_and_gradients(mesh, x, weight, labels, **options):
     return jax.device_get(jax.jit(run)(*arrays))
 
 
-@on_both_axis_types
+@by_default_on("auto")
 def test_mean_divides_by_the_count_over_all_shards(kind):
     # One token of logits 0 on the first shard, three of logits [2, 0, 0, 0] on the second.
     x, weight = np.float32([[0], [0], [0], [2], [2], [2]]), np.float32([[1], [0], [0], [0]])
@@ -126,7 +134,7 @@ def test_mean_divides_by_the_count_over_all_shards(kind):
     assert_matches(actual, with_gradients(naive_loss), x, weight, labels)
 
 
-@pytest.mark.parametrize(("classes", "stored", "devices"), [(2000, 2000, 2), (50257, 50260, 4)])
+@pytest.mark.parametrize(("classes", "stored", "devices"), [(2000, 2000, 2), slow(50257, 50260, 4)])
 def test_labels_at_the_edges_of_shards(classes, stored, devices):
     shard = stored // devices
     x, weight, labels = (
@@ -146,6 +154,7 @@ def test_all_tokens_ignored():
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.exhaustive
 def test_a_shard_of_ignored_tokens():
     labels = np.where(np.arange(B)[:, None] < B // 2, -100, LABELS)
     actual = loss_and_gradients(make_mesh("explicit"), X, HEAD, labels)
@@ -153,7 +162,7 @@ def test_a_shard_of_ignored_tokens():
     assert_matches(actual, with_gradients(naive_loss), X, HEAD, labels)
 
 
-@on_both_axis_types
+@by_default_on("explicit")
 def test_labels_out_of_range(kind):
     mesh, options = make_mesh(kind), {"vocab_size": 4, "reduction": "none"}
     x, weight, labels = normal(0, (6, 2)), normal(1, (8, 2)), np.int32([0, 4, -1, -100, 7, 8])
@@ -163,7 +172,7 @@ def test_labels_out_of_range(kind):
         fused_loss(*place(mesh, (x, weight, labels), (TOKENS, ROWS, TOKENS)), **options)
 
 
-@pytest.mark.parametrize("stored", [1024, 4096])
+@pytest.mark.parametrize("stored", [1024, slow(4096)])
 def test_padding_stays_out_of_the_softmax(stored):
     weight = np.where(np.arange(stored)[:, None] < 1000, np.float32(-20), np.float32(0))
     mesh, x = make_mesh("explicit", (1, 8)), np.ones((4, 1), np.float32)
@@ -188,7 +197,7 @@ def test_tokens_split_on_the_vocabulary_axis_inside_shard_map_give_nan():
     assert np.isnan(jax.jit(local)(*place(mesh, (X, HEAD, LABELS), (ROWS, ROWS, ROWS))))
 
 
-@on_both_axis_types
+@by_default_on("auto")
 def test_a_loss_scale_keeps_float16_gradients_from_underflowing(kind):
     mesh, classes = make_mesh(kind), 2048
     arrays = jnp.full((64, 8), 2**-16, jnp.float16), jnp.zeros((classes, 8), jnp.float16), np.zeros(64, np.int32)
@@ -197,6 +206,7 @@ def test_a_loss_scale_keeps_float16_gradients_from_underflowing(kind):
     assert relative_error(dweight[1:], np.full((classes - 1, 8), 2.0**-15)) < 1e-3
 
 
+@pytest.mark.exhaustive
 def test_naming_the_data_axis_outside_shard_map_changes_nothing():
     mesh = make_mesh("explicit")
     op, formula = (functools.partial(fn, reduction="sum") for fn in (fused_loss, naive_loss))

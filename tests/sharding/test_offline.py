@@ -21,6 +21,7 @@ V, H, F, S = 128512, 4096, 14336, 4096
 TABLE, SQUARE, WIDE, ACTIVATION = V * H // 4, H * H // 4, H * F // 4, S * H
 
 
+@pytest.mark.exhaustive
 def test_a_model_of_layers():
     mesh = make_mesh("explicit", devices=absent_gpus(8))
     model = abstract_layer(mesh, lambda: Model(V, H, F, 128, jnp.bfloat16))

@@ -7,15 +7,14 @@ import pytest
 
 import pallas_kernels as pk
 from tests.sharding.catalogue import BIASES, CASES, KERNELS, MLP_SPECS, ONE_CASE_AN_OP, TOKENS, H
-from tests.sharding.meshes import check, make_mesh, on_both_axis_types, place
+from tests.sharding.meshes import by_default_on, check, make_mesh, on_alternate_axis_types, place
 from tests.support.accuracy import FLOORS, normal, relative_error
 from tests.support.collectives import collectives, summary
 
 pytestmark = pytest.mark.cpu
 
 
-@on_both_axis_types
-@pytest.mark.parametrize("name", CASES)
+@on_alternate_axis_types(CASES, default=[*ONE_CASE_AN_OP, "gated_mlp, sequence parallel"])
 def test_gradients_and_collectives(name, kind):
     case = CASES[name]
     found = collectives(check(make_mesh(kind), case.op, case.naive, case.arrays, case.specs, case.frozen))
@@ -24,7 +23,7 @@ def test_gradients_and_collectives(name, kind):
     assert not any(c.in_loop for c in listed)
 
 
-@on_both_axis_types
+@by_default_on("explicit")
 def test_a_bias_after_summed_shards_gets_a_float32_sum(kind):
     def objective(bias, dy, *operands):
         return (pk.gated_mlp(*operands, down_bias=bias) * dy).sum()
@@ -37,9 +36,10 @@ def test_a_bias_after_summed_shards_gets_a_float32_sum(kind):
     assert relative_error(actual, np.asarray(dy, np.float64).sum(axis=(0, 1))) < FLOORS["bfloat16"]
 
 
-@on_both_axis_types
 # What `tiled` promotes is up to the caller's function.
-@pytest.mark.parametrize("name", [name for name in ONE_CASE_AN_OP if not name.startswith("tiled,")])
+@on_alternate_axis_types(
+    [name for name in ONE_CASE_AN_OP if not name.startswith("tiled,")], default=["gated_mlp, biases", "loss", "swiglu"]
+)
 def test_mixed_dtypes_under_strict_promotion(name, kind):
     case, mesh = CASES[name], make_mesh(kind)
     x, *others = place(mesh, (case.arrays[0].astype(jnp.bfloat16), *case.arrays[1:]), case.specs)

@@ -22,6 +22,7 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
+@pytest.mark.exhaustive
 def test_two_processes_match_one(tmp_path):
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     command = [sys.executable, "-m", "tests.sharding.trainer", free_address()]
