@@ -1,6 +1,7 @@
 """What transformers loads, we load with its logits, and save again without losing what other programs read."""
 
 import dataclasses
+import gc
 import json
 import shutil
 import time
@@ -166,6 +167,7 @@ def test_saving_leaves_no_host_copy_on_sharded_arrays(tmp_path):
     tracemalloc.start()
     model.save_pretrained(tmp_path)
     size = sum(weight.nbytes for weight in model.export_weights().values())
+    gc.collect()  # JAX frees the last array that it dropped at its next call, or here
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < size / 4
