@@ -1,12 +1,16 @@
 import gc
 import logging
 import os
+import pathlib
 
 # Several test processes, and PyTorch, share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The size of XLA's CPU thread pool. An interpreted kernel can block a thread for each of the 8 devices and for each of
 # a cluster's 6 warpgroups, and hangs if none is left to work.
 os.environ.setdefault("PJRT_NPROC", "16")
+# Most of a test's time goes to compiling. Workers, the processes that tests start and later runs share the results.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/compilation-cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import pytest
@@ -16,6 +20,7 @@ from tests.support import jax_internals, kernels
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax_internals.prepare_interpreter()
+jax_internals.cache_only_plain_cpu_programs()
 # JAX's caches grow to millions of objects, which each collection would walk.
 gc.set_threshold(50_000, 20, 100)
 

@@ -1,4 +1,4 @@
-"""Every use of private JAX API in the project."""
+"""The private JAX API that the tests use. The shipped packages use none."""
 
 import contextlib
 import functools
@@ -7,18 +7,21 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import callback, effects, xla_bridge
+from jax._src import callback, compiler, effects, xla_bridge
+from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 _cluster_lock = threading.Lock()
+# What the interpreter said of each kernel that ended with a barrier which it had not freed, and so had not checked.
+leaked_barriers = []
 
 
 def prepare_interpreter():
     """Lets interpreted kernels run under `jax.checkpoint`, and under `shard_map` when they hold barriers."""
     effects.remat_allowed_effects.add_type(callback.OrderedIOEffect)
-    shared_memory.GPUSharedMemory.assert_no_barriers_allocated = lambda *_, **__: None
+    _check_barriers_when_all_devices_are_done()
     callback.io_callback_impl = _call_with_numpy
     # Each warpgroup is a program on the first CPU device, which runs 32 at once. Those of several devices would fill
     # that with parts of clusters, each waiting for the rest of its own.
@@ -26,6 +29,28 @@ def prepare_interpreter():
     # A device that has finished a cluster resets the accumulators' numbers of all devices, even of one that is running.
     memory = shared_memory.GPUSharedMemory
     memory.reset_per_cluster_state = _between_clusters(memory.reset_per_cluster_state)
+
+
+def _check_barriers_when_all_devices_are_done():
+    """The devices share one memory, so the first to finish would take the others' barriers for leaked ones."""
+    check, clear = shared_memory.GPUSharedMemory.assert_no_barriers_allocated, gpu_callbacks._clear_shared_memory
+
+    def check_and_clear():
+        try:
+            check(gpu_callbacks._shared_memory)
+        except AssertionError as error:
+            # Raised here, it would only break the devices' meeting.
+            leaked_barriers.append(str(error))
+        finally:
+            clear()
+
+    # The last device to finish a kernel calls this, while the others wait.
+    gpu_callbacks._clear_shared_memory = check_and_clear
+    shared_memory.GPUSharedMemory.assert_no_barriers_allocated = lambda _: None
+
+
+def never_freeing_barriers():
+    return mock.patch.object(shared_memory.GPUSharedMemory, "deallocate_barrier")
 
 
 def _between_clusters(fn):
@@ -58,6 +83,26 @@ def race_reports():
         except BaseException:
             gpu_callbacks.reset_gpu_interpret_mode_state()
             raise
+
+
+@functools.cache
+def cache_only_plain_cpu_programs():
+    """Keeps from the compilation cache the programs whose tests need the compiler to run.
+
+    For a GPU it prints ptxas's reports and XLA's warnings. A partitioning callback plans and warns while it compiles,
+    and the key holds only that callback's address. Interpreted kernels are tied to callbacks of this process.
+    """
+    key_of = compiler._get_cache_key
+
+    def key_or_none(options, backend, computation, *args, **kwargs):
+        if backend.platform != "cpu":
+            return None
+        code = mlir.module_to_bytecode(computation)
+        if b"CustomSPMDPartitioning" in code or b"python_cpu_callback" in code:
+            return None
+        return key_of(options, backend, computation, *args, **kwargs)
+
+    compiler._get_cache_key = key_or_none
 
 
 def lowering_for(capability):

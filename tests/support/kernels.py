@@ -14,15 +14,17 @@ def on_gpu():
 
 @contextlib.contextmanager
 def running_kernels(detect_races=True):
-    """Without a GPU, kernels traced in this context are interpreted, and a race in any of them fails the test."""
+    """Without a GPU, kernels traced in this context are interpreted, and a race or a leaked barrier fails the test."""
     if on_gpu():
         yield
         return
     params = plgpu.InterpretGPUParams(detect_races=detect_races)
+    jax_internals.leaked_barriers.clear()
     with jax_internals.race_reports() as detectors, plgpu.force_gpu_interpret_mode(params):
         yield
         jax.effects_barrier()
     assert not any(detector.races_found for detector in detectors), "the interpreter found a race"
+    assert not jax_internals.leaked_barriers, jax_internals.leaked_barriers[0]
 
 
 def lower_for_h100(fn, *shapes):

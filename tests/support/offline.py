@@ -57,6 +57,7 @@ def compile_offline(fn, *shapes, capability=HOPPER, dump_to=None, **jit_options)
 
     `dump_to` names a folder in which to keep the PTX and SASS, which takes half as long again.
     """
+    jax_internals.cache_only_plain_cpu_programs()
     single = jax.NamedSharding(jax.sharding.Mesh(absent_gpus(1, capability), ("device",)), jax.P())
     shapes = jax.tree.map(lambda shape: shape if shape.sharding else shape.update(sharding=single), shapes)
     dump = {"MOSAIC_GPU_DUMP_TO": str(dump_to)} if dump_to else {"MOSAIC_GPU_DUMP_PTXAS": "1"}

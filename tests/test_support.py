@@ -1,0 +1,77 @@
+"""The checks that other tests lean on can fail, with the compilation cache on."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import pallas_kernels as pk
+from tests.support import jax_internals, kernels
+from tests.support.accuracy import assert_accurate, normal
+from tests.support.offline import compile_offline
+
+pytestmark = [pytest.mark.cpu, pytest.mark.quick]
+
+
+def test_the_accuracy_rule_allows_twice_the_naive_error_and_no_more():
+    def cancelling(x):
+        return (x + 1000) - 1000 * jnp.sign(x * x + 1)
+
+    x = normal(0, (256,))
+    assert_accurate(cancelling, cancelling, x, dtype=jnp.float32)
+    for wrong in (lambda x: x * 1.001, lambda x: x * jnp.nan):
+        with pytest.raises(AssertionError, match="is off by"):
+            assert_accurate(wrong, cancelling, x, dtype=jnp.float32)
+
+
+def test_a_plain_program_comes_from_the_cache_and_a_partitioned_one_never():
+    def hits_when_compiled_again(fn, *arrays):
+        events = []
+
+        def listen(event, **_):
+            events.append(event)
+
+        jax.jit(lambda *arrays: fn(*arrays)).lower(*arrays).compile()
+        jax.monitoring.register_event_listener(listen)
+        jax.jit(lambda *arrays: fn(*arrays)).lower(*arrays).compile()
+        jax.monitoring.unregister_event_listener(listen)
+        return [event.rpartition("/")[2] for event in events if "compilation_cache" in event]
+
+    x = np.ones((2, 8), np.float32)
+    assert "cache_hits" in hits_when_compiled_again(pk.rms_norm, x)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))):
+        assert hits_when_compiled_again(pk.rms_norm, x) == []
+
+
+def test_ptxas_reports_on_a_second_compile_too():
+    for _ in range(2):
+        x = jax.ShapeDtypeStruct((8, 128), jnp.float32)
+        compile_offline(lambda x: pk.relu2(x, implementation="mosaic"), x).assert_kernels_are_healthy()
+
+
+def run_kernel(body, **options):
+    kernel = plgpu.kernel(body, out_type=jax.ShapeDtypeStruct((128,), jnp.float32), **options)
+    return jax.block_until_ready(jax.jit(kernel)(np.ones(128, np.float32)))
+
+
+def test_a_race_is_found_on_a_second_run_too():
+    def both_threads_write(x, y):
+        y[...] = x[...]
+
+    for _ in range(2):
+        with pytest.raises(AssertionError, match="found a race"), kernels.running_kernels():
+            run_kernel(both_threads_write, num_threads=2, thread_name="group")
+
+
+def test_a_barrier_that_outlives_its_kernel_is_found():
+    def copy(x, y, barrier):
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+        y[...] = x[...]
+
+    with kernels.running_kernels():
+        assert run_kernel(copy, scratch_types=[plgpu.Barrier()]).all()
+    leak = pytest.raises(AssertionError, match="Barrier remains allocated")
+    with leak, jax_internals.never_freeing_barriers(), kernels.running_kernels():
+        run_kernel(copy, scratch_types=[plgpu.Barrier()])
