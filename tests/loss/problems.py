@@ -4,13 +4,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.reference.loss import naive_linear_cross_entropy
 from tests.support.accuracy import assert_accurate, normal, with_gradients
+from tests.support.sweeps import slow
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 SCHEDULES = {"three products": {}, "four products": {"low_memory": True}}
+schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+first_schedule_by_default = pytest.mark.parametrize("schedule", [{}, slow({"low_memory": True})], ids=SCHEDULES)
 _OURS_ONLY = ("chunk_size", "low_memory", "accum_dtype", "implementation")
 
 

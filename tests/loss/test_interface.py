@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.loss.problems import BF16, F32, SCHEDULES, Problem, fused, of_arrays, problem, reference
+from tests.loss.problems import BF16, F32, Problem, first_schedule_by_default, fused, of_arrays, problem, reference
 from tests.support.accuracy import assert_accurate, relative_error, with_gradients
-
-schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+from tests.support.sweeps import slow, xla_by_default
 
 
 def naive(inputs, **options):
     return reference(inputs, **options)["loss"]
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.cpu
+@pytest.mark.parametrize("reduction", ["mean", slow("sum"), slow("none")])
 def test_agrees_with_pytorch(reduction):
     torch = pytest.importorskip("torch")
     inputs = problem(dtype=F32, bias=True)
@@ -52,6 +52,7 @@ def test_new_labels_do_not_retrace():
     assert not step(x, weight, np.full_like(labels, -100)).any()
 
 
+@xla_by_default
 def test_vmap_scan_and_checkpoint(implementation):
     x, weight, labels, _ = problem((2, 12), vocabulary=40)
 
@@ -68,6 +69,7 @@ def test_vmap_scan_and_checkpoint(implementation):
     assert_accurate(nested(fused, implementation=implementation), nested(naive), x, weight.astype(F32), dtype=BF16)
 
 
+@pytest.mark.exhaustive
 def test_vmap_over_weights_with_recomputing():
     x, weight, labels, _ = problem(dtype=F32, vocabulary=20)
 
@@ -77,8 +79,8 @@ def test_vmap_over_weights_with_recomputing():
     assert_accurate(mapped(fused), mapped(naive), x, jnp.stack([weight, -weight]), dtype=F32)
 
 
-@schedules
-@pytest.mark.parametrize("frozen", [0, 1])
+@first_schedule_by_default
+@pytest.mark.parametrize("frozen", [slow(0), 1])
 def test_frozen_input_leaves_the_other_gradient_unchanged(schedule, frozen):
     inputs = problem(dtype=F32)
     loss = of_arrays(fused, inputs.labels, **schedule)
@@ -87,6 +89,7 @@ def test_frozen_input_leaves_the_other_gradient_unchanged(schedule, frozen):
     np.testing.assert_allclose(alone, both[1 - frozen], rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("wrt", "products"), [((), 1), ((0,), 2), ((1,), 2), ((0, 1), 3)])
 def test_only_wanted_products_are_traced(wrt, products):
     x, weight = jax.ShapeDtypeStruct((64, 512), F32), jax.ShapeDtypeStruct((32768, 512), F32)
@@ -107,7 +110,9 @@ def test_works_with_64_bit_types():
             assert ours(*inputs[:2])[0].dtype == F32
 
 
-@pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray, lambda labels: labels.clip(0).astype(np.uint16)])
+@pytest.mark.parametrize(
+    "to_array", [slow(np.asarray), slow(jnp.asarray), lambda labels: labels.clip(0).astype(np.uint16)]
+)
 def test_causal_loss_scores_each_position_against_the_next_label(to_array):
     x, weight, labels, _ = problem((2, 7), dtype=F32)
     labels = to_array(labels)
@@ -126,6 +131,7 @@ def test_causal_loss_divides_only_the_losses_by_the_count():
     chex.assert_trees_all_close(tuple(output[:4]), expected, rtol=1e-5)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -164,7 +170,7 @@ def test_causal_loss_needs_labels():
         pk.causal_lm_loss(np.zeros((4, 8), np.float32), np.zeros((6, 8), np.float32))
 
 
-@pytest.mark.parametrize("given_logits", [False, True])
+@pytest.mark.parametrize("given_logits", [False, slow(True)])
 def test_second_derivatives(given_logits):
     x, weight, labels, _ = problem(6, 8, 11, F32)
     options = {"use_token_scaling": True, "lse_square_scale": 0.1, "implementation": "xla"}

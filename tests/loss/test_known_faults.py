@@ -6,11 +6,20 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.loss.problems import BF16, F16, F32, SCHEDULES, Problem, assert_matches_reference, fused, of_arrays, problem
+from tests.loss.problems import (
+    BF16,
+    F16,
+    F32,
+    Problem,
+    assert_matches_reference,
+    first_schedule_by_default,
+    fused,
+    of_arrays,
+    problem,
+)
 from tests.support.accuracy import normal, relative_error
 from tests.support.kernels import on_gpu
-
-schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+from tests.support.sweeps import slow, xla_by_default
 
 
 def value_and_gradients(inputs, **options):
@@ -32,8 +41,8 @@ def test_each_token_has_its_own_cotangent():
         assert relative_error(actual, exact) < 1e-5
 
 
-@schedules
-@pytest.mark.parametrize("chunk_size", [16, None])
+@first_schedule_by_default
+@pytest.mark.parametrize("chunk_size", [16, slow(None)])
 def test_weight_gradient_is_summed_in_float32(chunk_size, schedule):
     inputs = Problem(jnp.ones((16384, 16), BF16), jnp.zeros((2, 16), BF16), np.zeros(16384, np.int32))
     _, (_, dweight, _) = value_and_gradients(inputs, reduction="sum", chunk_size=chunk_size, **schedule)
@@ -46,7 +55,7 @@ def test_accum_dtype_is_honoured():
     assert (value_and_gradients(inputs, **options)[1][1][1] == 2048).all()
 
 
-@schedules
+@first_schedule_by_default
 def test_float16_loss_scaling_prevents_underflow(schedule):
     tokens = 4096 if on_gpu() else 1024
     x, weight, labels = jnp.ones((tokens, 16), F16), jnp.zeros((32768, 16), F16), np.zeros(tokens, np.int32)
@@ -66,20 +75,22 @@ def test_microbatches_share_one_denominator():
     np.testing.assert_allclose(gradient, jax.grad(lambda w: pk.causal_lm_loss(hidden, w, labels))(weight), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_bias_alone_sets_the_logits(implementation):
     inputs = Problem(normal(0, (2, 8), BF16), jnp.zeros((4, 8), BF16), np.int32([0, 1]), jnp.array([2.0, 0, 0, 0]))
     losses, _ = assert_matches_reference(inputs, reduction="none", implementation=implementation)
     np.testing.assert_allclose(losses, [0.3408, 2.3408], atol=1e-4)
 
 
-@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("bias", [slow(False), True])
 @pytest.mark.parametrize(("dtype", "weight_dtype"), [(BF16, F32), (F32, BF16)])
 def test_mixed_dtypes(dtype, weight_dtype, bias):
     loss, _ = assert_matches_reference(problem(8, 16, 33, dtype, weight_dtype=weight_dtype, bias=bias))
     assert loss.dtype == F32
 
 
-@schedules
+@xla_by_default
+@first_schedule_by_default
 def test_all_tokens_ignored(implementation, schedule):
     inputs = problem(4, vocabulary=10, bias=True)._replace(labels=np.full(4, -100))
     results = value_and_gradients(inputs, label_smoothing=0.1, **schedule, implementation=implementation)
@@ -93,6 +104,7 @@ def test_zero_denominators_give_zero():
     assert pk.causal_lm_loss(*inputs[:3], num_items_in_batch=0) == 0
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("label", [4, -1, 5, 2**32 + 1, np.uint64(2**63 + 1)])
 def test_known_label_out_of_range_raises(label):
     x, weight, *_ = problem(2, vocabulary=8)
@@ -102,6 +114,7 @@ def test_known_label_out_of_range_raises(label):
         pk.causal_lm_loss(x, weight, np.array([label, label]), vocab_size=4)
 
 
+@xla_by_default
 def test_traced_label_out_of_range_gives_nan(implementation):
     x, weight, *_ = problem(4, vocabulary=8)
 
@@ -117,7 +130,10 @@ def test_traced_label_out_of_range_gives_nan(implementation):
     assert np.isnan(dx[1:3].astype(F32)).all()
 
 
-@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "softcap": 1e3}, {"label_smoothing": 0.1}], ids=str)
+@xla_by_default
+@pytest.mark.parametrize(
+    "options", [slow({}), {"label_smoothing": 0.1, "softcap": 1e3}, slow({"label_smoothing": 0.1})], ids=str
+)
 def test_padding_does_not_leak(implementation, options):
     real = 1000 if implementation == "xla" or on_gpu() else 100
     weight = jnp.zeros((real + 24, 64), BF16).at[:real, 0].set(-20).at[real:].set(3)

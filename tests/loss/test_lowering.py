@@ -8,6 +8,7 @@ import pallas_kernels as pk
 from tests.loss.problems import BF16, F32
 from tests.support.kernels import kernel_count, lower_for_h100
 from tests.support.offline import compile_offline
+from tests.support.sweeps import slow
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 
@@ -35,14 +36,14 @@ def program(sizes, *, wrt=(0, 1), per_class=False, dtype=BF16, weight_dtype=BF16
     ("sizes", "options", "scratch_mib"),
     [
         pytest.param(GPT2, {}, 700, id="GPT-2"),
-        pytest.param((8192, 2304, 256000), {"softcap": 30.0}, 2400, id="Gemma 2"),
+        slow((8192, 2304, 256000), {"softcap": 30.0}, 2400, id="Gemma 2"),
         pytest.param(LLAMA, {"low_memory": True}, 600, id="low memory"),
-        pytest.param(LLAMA, {"per_class": True, "return_token_accuracy": True, **EVERYTHING}, 2600, id="every option"),
+        slow(LLAMA, {"per_class": True, "return_token_accuracy": True, **EVERYTHING}, 2600, id="every option"),
         # Less than two float32 gradients of the weight.
-        pytest.param((8192, 4096, 32128), {}, 1004, id="two chunks"),
+        slow((8192, 4096, 32128), {}, 1004, id="two chunks"),
         # Less than the weight's gradient, or than one chunk of logits.
-        pytest.param(LLAMA, {"wrt": (0,), "chunk_size": 2048}, 1002, id="frozen weight"),
-        pytest.param(LLAMA, {"wrt": ()}, 64, id="evaluation"),
+        slow(LLAMA, {"wrt": (0,), "chunk_size": 2048}, 1002, id="frozen weight"),
+        slow(LLAMA, {"wrt": ()}, 64, id="evaluation"),
     ],
 )
 def test_compiles_within_its_memory(sizes, options, scratch_mib):
@@ -69,7 +70,7 @@ def test_program_does_not_grow_with_the_tokens():
     assert few.count("\n") == many.count("\n")
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, F32])
+@pytest.mark.parametrize("dtype", [jnp.float16, slow(F32)])
 def test_xla_path_never_holds_the_logits(dtype):
     tokens, _, vocabulary = sizes = 32768, 256, 128256
     build = compile_offline(*program(sizes, dtype=dtype, weight_dtype=dtype, implementation="xla"))

@@ -9,17 +9,18 @@ from tests.loss.problems import (
     BF16,
     F16,
     F32,
-    SCHEDULES,
     Problem,
     assert_matches_reference,
     every_option,
+    first_schedule_by_default,
     fused,
     problem,
     reference,
+    schedules,
 )
 from tests.support.accuracy import assert_accurate, in_float64, normal
+from tests.support.sweeps import kernels_by_default, slow, sweep, xla_by_default
 
-schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 REPORTS = dict.fromkeys(("return_z_loss", "return_token_accuracy", "return_predicted_tokens", "return_logsumexp"), True)
 
 
@@ -29,7 +30,8 @@ def test_several_chunks_of_ragged_sizes(implementation):
     assert_matches_reference(inputs, chunk_size=200, implementation=implementation)
 
 
-@pytest.mark.parametrize("layout", ["VH", "HV"])
+@kernels_by_default
+@pytest.mark.parametrize("layout", [slow("VH"), "HV"])
 def test_recomputing_in_several_parts(implementation, layout):
     inputs = problem(300, vocabulary=320, layout=layout, bias=True, weight_dtype=F32 if layout == "HV" else None)
     options = {"weight_layout": layout, "chunk_size": 200, "reduction": "none"}
@@ -40,9 +42,9 @@ def test_recomputing_in_several_parts(implementation, layout):
     "changes",
     [
         pytest.param({}, marks=pytest.mark.quick, id="all"),
-        pytest.param({"softcap": None, "weight_layout": "HV"}, id="uncapped"),
-        pytest.param({"label_smoothing": 0.0, "reduction": "sum"}, id="unsmoothed"),
-        pytest.param({"softcap": 1.5, "use_token_scaling": False}, id="small cap"),
+        slow({"softcap": None, "weight_layout": "HV"}, id="uncapped"),
+        slow({"label_smoothing": 0.0, "reduction": "sum"}, id="unsmoothed"),
+        slow({"softcap": 1.5, "use_token_scaling": False}, id="small cap"),
     ],
 )
 def test_options_combine(implementation, changes):
@@ -50,14 +52,15 @@ def test_options_combine(implementation, changes):
     assert_matches_reference(inputs, **every_option(inputs, 200) | changes, implementation=implementation)
 
 
-@schedules
-@pytest.mark.parametrize("dtype", [F32, F16])
+@first_schedule_by_default
+@pytest.mark.parametrize("dtype", [slow(F32), F16])
 def test_other_dtypes(dtype, schedule):
     inputs = problem(hidden=24, dtype=dtype, bias=True)
     assert_matches_reference(inputs, **every_option(inputs), **schedule, chunk_size=16, implementation="xla")
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@kernels_by_default
+@pytest.mark.parametrize("reduction", [slow("mean"), "none"])
 def test_reports(implementation, reduction):
     x, weight, labels, bias = problem((2, 20), bias=True)
     # Each class has a twin in another tile, so every argmax is a tie.
@@ -85,13 +88,15 @@ def test_reports_have_no_gradient_and_others_are_none():
     assert not jax.jit(jax.grad(reports))(inputs.x).any()
 
 
-@schedules
+@kernels_by_default
+@first_schedule_by_default
 def test_diverging_run(implementation, schedule):
     inputs = problem(spread=120.0, vocabulary=256)
     loss, _ = assert_matches_reference(inputs, **schedule, implementation=implementation)
     assert loss > 200
 
 
+@xla_by_default
 def test_confident_predictions_keep_their_digits(implementation):
     weight = normal(0, (100, 64), BF16, 0.125)
     labels = np.arange(40, dtype=np.int32)
@@ -108,6 +113,7 @@ def test_confident_predictions_keep_their_digits(implementation):
     assert np.linalg.norm(np.float64(dx) - exact) < 4e-3 * np.linalg.norm(exact)
 
 
+@pytest.mark.exhaustive
 def test_softmax_slope_of_zero_keeps_the_target_term(implementation):
     # The logsumexp is -1 to within float32, so the z-loss cancels the softmax term exactly.
     x = normal(0, (4, 64), BF16).at[:, 0].set(0)
@@ -117,6 +123,7 @@ def test_softmax_slope_of_zero_keeps_the_target_term(implementation):
     assert dweight[1].any()
 
 
+@xla_by_default
 def test_classes_masked_by_the_bias(implementation):
     x, weight, labels, bias = problem(bias=True, vocabulary=128)
     labels = np.where(labels < 0, labels, labels | 1)
@@ -125,6 +132,7 @@ def test_classes_masked_by_the_bias(implementation):
     assert not dweight[::2].any()
 
 
+@pytest.mark.exhaustive
 def test_ignore_index_may_be_a_class():
     inputs = problem(vocabulary=5, dtype=F32)
     assert_matches_reference(inputs._replace(labels=np.abs(inputs.labels) % 5), ignore_index=2, label_smoothing=0.1)
@@ -143,13 +151,15 @@ def test_ignored_tokens_are_never_read(schedule):
     jax.tree.map(np.testing.assert_array_equal, step(*poisoned[:2]), step(*inputs[:2]))
 
 
-@pytest.mark.parametrize(("tokens", "hidden"), [((2, 0), 64), (3, 0)])
+@xla_by_default
+@pytest.mark.parametrize(("tokens", "hidden"), [((2, 0), 64), slow(3, 0)])
 def test_sizes_of_zero(implementation, tokens, hidden):
     inputs = problem(tokens, hidden, vocabulary=7, bias=True)
     options = {"reduction": "mean" if hidden else "none", "implementation": implementation}
     assert_matches_reference(inputs, **options)
 
 
+@pytest.mark.exhaustive
 def test_one_token_and_one_class():
     assert_accurate(
         lambda x, w: fused(Problem(x, w, np.int32(0)), lse_square_scale=0.1, reduction="none"),
@@ -160,7 +170,7 @@ def test_one_token_and_one_class():
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sweep(range(6), default=[5]))
 def test_random_shapes_and_options(seed):
     random = np.random.default_rng(seed)
     tokens, hidden, vocabulary = (int(size) for size in random.integers(2, 70, 3))

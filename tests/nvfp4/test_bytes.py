@@ -9,6 +9,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.reference import nvfp4 as reference
 from tests.nvfp4.support import assert_bytes, quantize, wide_ranging
+from tests.support.sweeps import slow
 
 EXAMPLE = [-1, 0, 0.5, 1, 1.5, 2, 2.5, 3, 0.75, 1.25, 1.75, 2.25, 2.75, -3, 0.25, 2.125]
 E4M3 = np.arange(127, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
@@ -57,9 +58,9 @@ def test_every_tie_and_its_neighbours(implementation):
     [
         pytest.param((2, 64, 128), jnp.bfloat16, True, True, marks=pytest.mark.gpu),  # A whole panel.
         ((160, 192), jnp.float16, True, True),  # Padding rows, and several tiles to a row.
-        ((8, 512), jnp.float32, False, True),
+        slow((8, 512), jnp.float32, False, True),
         ((131, 80), jnp.bfloat16, False, True),  # Padding columns, and a ragged last tile.
-        ((48,), jnp.float16, False, False),
+        slow((48,), jnp.float16, False, False),
     ],
 )
 def test_shapes_and_dtypes(implementation, shape, dtype, relu2, swizzled):

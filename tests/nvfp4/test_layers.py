@@ -14,6 +14,7 @@ from tests.modules.meshes import on_mesh, put
 from tests.nvfp4.support import rounded
 from tests.support.accuracy import normal, relative_error
 from tests.support.collectives import collectives_of, summary
+from tests.support.sweeps import slow, xla_by_default
 
 X = np.asarray(normal(0, (4, 2, 32)))
 FACTORS = np.linspace(0.5, 2, 64, dtype=np.float32)
@@ -45,8 +46,8 @@ def expected(weights, global_scale=None, pre_quant_scale=1):
     ("options", "op"),
     [
         ({"global_scale": 128.0}, "relu2_quantize_nvfp4"),
-        ({}, "quantize_nvfp4"),
-        ({"global_scale": 128.0, "pre_quant_scale": FACTORS}, "quantize_nvfp4"),
+        slow({}, "quantize_nvfp4"),
+        slow({"global_scale": 128.0, "pre_quant_scale": FACTORS}, "quantize_nvfp4"),
     ],
 )
 def test_values_and_route(options, op, choices):
@@ -57,6 +58,7 @@ def test_values_and_route(options, op, choices):
     assert relative_error(y, expected(weights, **options)) < 1e-5
 
 
+@xla_by_default
 def test_fused_equals_unfused(implementation):
     fused = quantized(full_mlp(dtype=jnp.bfloat16, implementation=implementation), global_scale=100.0)
     unfused = quantized(full_mlp(dtype=jnp.bfloat16, activation=lambda x: pk.relu2(x)), global_scale=100.0)
@@ -87,7 +89,7 @@ def test_checkpoint_convention():
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("explicit", {"global_scale": 128.0}), ("explicit", {"pre_quant_scale": FACTORS}), ("auto", {})],
+    [("explicit", {"global_scale": 128.0}), slow("explicit", {"pre_quant_scale": FACTORS}), slow("auto", {})],
 )
 def test_row_parallel(kind, options):
     with on_mesh((2, 2), kind):
@@ -100,6 +102,7 @@ def test_row_parallel(kind, options):
     assert mlp.down_proj.weight_scale[...].addressable_shards[0].data.shape == (32, 2)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cpu
 def test_a_column_layer_with_fsdp():
     with on_mesh((2, 2)):
@@ -132,6 +135,7 @@ def test_training_is_refused(global_scale):
         jax.eval_shape(nnx.grad(lambda mlp: mlp(X).sum()), mlp)
 
 
+@pytest.mark.cpu
 def test_bad_arguments():
     linear = full_mlp().down_proj
     with pytest.raises(ValueError, match="global_scale=0 must be"):

@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import nvfp4 as reference
 from tests.nvfp4.support import rounded
 from tests.support.accuracy import FLOORS, normal, relative_error
+from tests.support.sweeps import slow
 
 
 @pytest.mark.parametrize("swizzled", [True, False])
@@ -31,7 +32,7 @@ def test_a_round_trip_is_close_and_a_second_changes_nothing():
     np.testing.assert_array_equal(second.scales, first.scales)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", [slow("float32"), "bfloat16", slow("float16")])
 def test_product(dtype):
     x, weight, bias = normal(0, (2, 5, 80), dtype), normal(1, (24, 80), scale=0.1), normal(2, (24,))
 
@@ -59,6 +60,7 @@ def test_zeros_give_a_zero_product():
     np.testing.assert_array_equal(jax.jit(lambda x: pk.nvfp4_linear(x, pk.quantize_nvfp4(x)))(zeros), zeros[:, :4])
 
 
+@pytest.mark.exhaustive
 def test_vmap_quantises_each_matrix_by_its_own_scale(implementation):
     x, scales = normal(0, (2, 32, 64), jnp.bfloat16), np.array([3.0, 700.0], np.float32)
 

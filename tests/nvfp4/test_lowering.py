@@ -21,6 +21,7 @@ def test_compiles_for_hopper():
     compile_all.main(9)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("major", [8, 10], ids=["sm_80", "sm_100"])
 def test_compiles_for_ampere_and_blackwell(major):
     # Mosaic GPU keeps the first target of a process for good.

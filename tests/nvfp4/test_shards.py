@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import nvfp4 as reference
 from tests.nvfp4.support import assert_bytes, rounded
 from tests.support.accuracy import normal, relative_error
+from tests.support.sweeps import kernels_by_default, slow
 
 pytestmark = pytest.mark.cpu
 
@@ -17,7 +18,7 @@ def mesh_of(kind):
     return jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind,) * 2)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
 def test_split_tokens_and_features(kind):
     x, weight = np.asarray(normal(0, (4, 3, 96))), np.asarray(normal(1, (10, 96)))
 
@@ -39,6 +40,7 @@ def test_split_tokens_and_features(kind):
     assert relative_error(values, rounded(reference.relu2(x), 100.0)) < 1e-6
 
 
+@kernels_by_default
 def test_inside_shard_map(implementation):
     x = np.asarray(normal(0, (64, 64)))
 

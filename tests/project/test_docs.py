@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from tests.project.checkout import ROOT
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 
@@ -34,7 +35,13 @@ def test_examples_keep_their_lines_and_excused_ones_are_left_out():
     assert program(text).splitlines() == ["", "", "a = 1", "", "", "", "", "", "", "c = 3"]
 
 
-@pytest.mark.parametrize("name", [name for name, path in PAGES.items() if "```python" in path.read_text("utf-8")])
+@pytest.mark.parametrize(
+    "name",
+    sweep(
+        [name for name, path in PAGES.items() if "```python" in path.read_text("utf-8")],
+        default=["README.md", "ops.md"],
+    ),
+)
 def test_the_examples_run(name, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(program(PAGES[name].read_text("utf-8")), "utf-8")

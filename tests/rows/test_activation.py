@@ -10,6 +10,7 @@ from pallas_kernels.ops.activation import gradients_and_product
 from pallas_kernels.reference import rows as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 from tests.support.kernels import on_gpu
+from tests.support.sweeps import kernels_by_default, slow
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 OPS = {
@@ -28,6 +29,7 @@ def check(name, implementation, shape, dtypes):
     return assert_accurate(with_gradients(ours), with_gradients(naive), *arrays, dtype=coarsest)
 
 
+@kernels_by_default
 @pytest.mark.quick
 @pytest.mark.parametrize("name", OPS)
 def test_values_and_gradients(implementation, name):
@@ -37,11 +39,11 @@ def test_values_and_gradients(implementation, name):
 @pytest.mark.parametrize(
     ("name", "shape", "dtypes"),
     [
-        ("swiglu", (3, 1000), (BF16, BF16)),
-        ("geglu", (7, 333), (F16, F16)),
+        slow("swiglu", (3, 1000), (BF16, BF16)),
+        slow("geglu", (7, 333), (F16, F16)),
         ("geglu_exact", (5, 448), (BF16, F32)),
-        ("swiglu", (), (F16, BF16)),
-        ("relu2", (3, 6), (BF16, BF16)),
+        slow("swiglu", (), (F16, BF16)),
+        slow("relu2", (3, 6), (BF16, BF16)),
     ],
 )
 def test_ragged_sizes_and_mixed_dtypes(implementation, name, shape, dtypes):
@@ -69,7 +71,8 @@ def test_extreme_gates(implementation, name):
     np.testing.assert_allclose(slope, [0, 0, 0, 0.5, 1, 1, 1, np.nan], rtol=1e-6, atol=1e-30)
 
 
-@pytest.mark.parametrize("trained", ["gate", "up"])
+@kernels_by_default
+@pytest.mark.parametrize("trained", [slow("gate"), "up"])
 def test_one_input_trained(implementation, trained):
     frozen = {"up" if trained == "gate" else "gate": normal(1, (4, 64))}
 
@@ -80,7 +83,7 @@ def test_one_input_trained(implementation, trained):
     assert_accurate(only(ours), only(reference.swiglu), normal(0, (4, 64)), dtype=F32)
 
 
-@pytest.mark.parametrize("shape", [(4, 512), (3, 500)], ids=["whole", "ragged"])
+@pytest.mark.parametrize("shape", [slow((4, 512)), (3, 500)], ids=["whole", "ragged"])
 def test_overwriting_pass_leaves_the_callers_arrays(mosaic, shape):
     def naive(gate, up, dh):
         h, pullback = jax.vjp(reference.swiglu, gate, up)
@@ -98,6 +101,7 @@ def test_empty(implementation):
     assert [a.shape for a in (h, *gradients)] == [(0, 8)] * 3
 
 
+@pytest.mark.cpu
 def test_bad_arguments():
     x = np.ones((2, 8), np.float32)
     with pytest.raises(ValueError, match=r"up has shape \(8,\)"):

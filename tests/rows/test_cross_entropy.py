@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference.loss import naive_cross_entropy
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 from tests.support.kernels import on_gpu
+from tests.support.sweeps import kernels_by_default, slow, xla_by_default
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 REPORTS = dict.fromkeys(["return_z_loss", "return_token_accuracy", "return_predicted_tokens", "return_logsumexp"], True)
@@ -43,11 +44,11 @@ def check(implementation, logits, labels, *, vocab_size=None, reports=False, **o
     ("classes", "dtype", "options"),
     [
         pytest.param(1000, F32, {}, marks=pytest.mark.quick),
-        (33, F16, {"reduction": "none", "reports": True}),
-        (129, BF16, {"reduction": "sum", "lse_square_scale": 1e-2}),
-        (8192 + 1160, BF16, {"reports": True}),
-        (8192 + 131, F32, {"reduction": "none", "label_smoothing": 0.1}),
-        (520, F32, {"softcap": 3.0, "use_token_scaling": True, "ignore_index": 0}),
+        slow(33, F16, {"reduction": "none", "reports": True}),
+        slow(129, BF16, {"reduction": "sum", "lse_square_scale": 1e-2}),
+        slow(8192 + 1160, BF16, {"reports": True}),
+        slow(8192 + 131, F32, {"reduction": "none", "label_smoothing": 0.1}),
+        slow(520, F32, {"softcap": 3.0, "use_token_scaling": True, "ignore_index": 0}),
     ],
 )
 def test_ragged_vocabularies(implementation, classes, dtype, options):
@@ -56,7 +57,8 @@ def test_ragged_vocabularies(implementation, classes, dtype, options):
     check(implementation, normal(0, (*shape, classes), dtype, scale=3), labels, **options)
 
 
-@pytest.mark.parametrize("classes", [50, 300])
+@kernels_by_default
+@pytest.mark.parametrize("classes", [slow(50), 300])
 def test_every_option_on_a_padded_vocabulary(implementation, classes):
     logits = np.pad(normal(0, (4, classes), scale=3), ((0, 0), (0, 20)), constant_values=np.nan)
     _, gradient, _ = check(
@@ -75,7 +77,7 @@ def test_every_option_on_a_padded_vocabulary(implementation, classes):
     assert not gradient[:, classes:].any()
 
 
-@pytest.mark.parametrize("offset", [1e4, -1e9, np.finfo(np.float32).min])
+@pytest.mark.parametrize("offset", [slow(1e4), -1e9, slow(np.finfo(np.float32).min)])
 def test_logits_far_from_zero(implementation, offset):
     logits, labels = np.float32(normal(0, (2, 640))) + np.float32(offset), np.array([5, 639])
     step = jax.jit(jax.value_and_grad(lambda z: pk.cross_entropy(z, labels, implementation=implementation)))
@@ -83,6 +85,7 @@ def test_logits_far_from_zero(implementation, offset):
         np.testing.assert_allclose(ours, centred, rtol=1e-5)
 
 
+@kernels_by_default
 def test_masked_logits(implementation):
     logits = np.array(normal(0, (3, 8192 + 1024), BF16))
     logits[0, :8192] = logits[1, 1:] = logits[2, 1::2] = -np.inf
@@ -91,6 +94,7 @@ def test_masked_logits(implementation):
     assert not gradient[np.isinf(logits)].any()
 
 
+@kernels_by_default
 def test_an_ignored_token_may_have_any_logits(implementation):
     logits = np.float32([[0] * 4, [-np.inf] * 4, [np.nan] * 4])
     fn = functools.partial(pk.cross_entropy, labels=np.int32([1, -100, -100]), implementation=implementation)
@@ -99,6 +103,7 @@ def test_an_ignored_token_may_have_any_logits(implementation):
     np.testing.assert_allclose(gradient, [[0.25, -0.75, 0.25, 0.25], [0] * 4, [0] * 4], rtol=1e-6)
 
 
+@kernels_by_default
 def test_a_confident_prediction_keeps_its_precision(implementation):
     fn = functools.partial(pk.cross_entropy, labels=np.int32([0]), implementation=implementation)
     loss, gradient = jax.jit(jax.value_and_grad(fn))(np.float32([[1030, 1000, 1000]]))
@@ -112,6 +117,7 @@ def test_ties_go_to_the_lowest_class(implementation):
     np.testing.assert_array_equal(out.predicted_tokens, [700, 8200])
 
 
+@kernels_by_default
 def test_loss_scaling_comes_before_rounding_to_float16(implementation):
     def scaled_loss(logits):
         weights = np.full(2, 2.0**-20, np.float32)
@@ -122,6 +128,7 @@ def test_loss_scaling_comes_before_rounding_to_float16(implementation):
     np.testing.assert_array_equal(jax.jit(jax.grad(scaled_loss))(np.zeros((2, 256), F16))[:, 1:], 2.0**-9)
 
 
+@xla_by_default
 @pytest.mark.parametrize("tokens", [0, 4])
 def test_no_kept_token(implementation, tokens):
     fn = functools.partial(pk.cross_entropy, labels=np.full(tokens, -100), implementation=implementation)
@@ -138,6 +145,7 @@ def test_labels_out_of_range(implementation):
     np.testing.assert_allclose(jax.jit(fn)(logits, labels), [np.log(4), np.nan, np.nan, 0], rtol=1e-6)
 
 
+@pytest.mark.cpu
 def test_bad_arguments():
     logits, labels = np.zeros((2, 4), np.float32), np.int32([0, 1])
     with pytest.raises(ValueError, match=r"labels has shape \(1,\)"):

@@ -16,11 +16,12 @@ from tests.rows import programs
 from tests.rows.programs import array
 from tests.support.kernels import kernel_count, lower_for_h100
 from tests.support.offline import compile_offline
+from tests.support.sweeps import slow, sweep
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 
 
-@pytest.mark.parametrize("major", [8, 9, 10], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("major", [8, slow(9), slow(10)], ids=["sm_80", "sm_90", "sm_100"])
 def test_compiles_from_ampere_to_blackwell(major):
     # Mosaic GPU keeps the first target of a process for good.
     command = [sys.executable, "-m", "tests.rows.compile_all", str(major)]
@@ -28,7 +29,7 @@ def test_compiles_from_ampere_to_blackwell(major):
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("width", [64, 128, 576, 896, 2880, 5376, 8192, 16384])
+@pytest.mark.parametrize("width", sweep([64, 128, 576, 896, 2880, 5376, 8192, 16384], default=[16384]))
 def test_model_widths_fit_the_registers(width):
     build = compile_offline(*programs.norm(32771, width, weight_dtype=jnp.float32))
     # The widest rows fill all 255 registers; a few spilled ones were still faster than smaller pieces.
@@ -39,18 +40,18 @@ def test_model_widths_fit_the_registers(width):
 @pytest.mark.parametrize(
     "program",
     [
-        lambda: programs.norm(1, 1, jnp.float16, casting_mode="none"),
+        slow(lambda: programs.norm(1, 1, jnp.float16, casting_mode="none")),
         lambda: programs.norm(5, 769, jnp.float32, casting_mode="gemma", offset=1.0),
         lambda: programs.norm(524289, 4096),
-        lambda: programs.add_norm(3, 10),
+        slow(lambda: programs.add_norm(3, 10)),
         lambda: programs.gated(pk.swiglu, 524289, 4096),
-        lambda: programs.gated(pk.geglu, 7, 333),
-        lambda: programs.step(pk.relu2, 1, array(dtype=jnp.float32)),
-        lambda: programs.rope(301, 64, 64, 2),
+        slow(lambda: programs.gated(pk.geglu, 7, 333)),
+        slow(lambda: programs.step(pk.relu2, 1, array(dtype=jnp.float32))),
+        slow(lambda: programs.rope(301, 64, 64, 2)),
         lambda: programs.rope(1, 80, 20, 1),
-        lambda: programs.rope(301, 96, 96, 2),
-        lambda: programs.rope(301, 256, 64, 1, interleaved=True),
-        lambda: programs.cross_entropy(3, 33, jnp.float32, reduction="none"),
+        slow(lambda: programs.rope(301, 96, 96, 2)),
+        slow(lambda: programs.rope(301, 256, 64, 1, interleaved=True)),
+        slow(lambda: programs.cross_entropy(3, 33, jnp.float32, reduction="none")),
         lambda: programs.cross_entropy(
             16745,
             50264,

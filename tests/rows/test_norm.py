@@ -10,6 +10,7 @@ from pallas_kernels import device
 from pallas_kernels.reference import rows as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 from tests.support.kernels import on_gpu
+from tests.support.sweeps import kernels_by_default, slow, sweep, xla_by_default
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
@@ -25,10 +26,10 @@ def check(name, implementation, *arrays, **options):
     [
         pytest.param((2, 3, 128), F32, F32, {}, marks=pytest.mark.quick),
         ((5, 576), BF16, F32, {"casting_mode": "gemma", "offset": 1.0}),
-        ((3, 96), BF16, BF16, {"casting_mode": "none", "eps": 1e-2}),
-        ((2, 896), F16, F16, {"offset": 0.5}),
-        ((64,), F32, BF16, {"eps": 0.5}),
-        ((3, 40), BF16, None, {"offset": 1.0}),
+        slow((3, 96), BF16, BF16, {"casting_mode": "none", "eps": 1e-2}),
+        slow((2, 896), F16, F16, {"offset": 0.5}),
+        slow((64,), F32, BF16, {"eps": 0.5}),
+        slow((3, 40), BF16, None, {"offset": 1.0}),
     ],
 )
 def test_values_and_gradients(implementation, shape, dtype, weight_dtype, options):
@@ -41,8 +42,8 @@ def test_values_and_gradients(implementation, shape, dtype, weight_dtype, option
     ("shape", "dtype", "residual_dtype", "weighted"),
     [
         pytest.param((3, 1160), BF16, BF16, True, marks=pytest.mark.quick),
-        ((2, 3, 72), F32, F32, False),
-        ((5, 64), BF16, F32, True),
+        slow((2, 3, 72), F32, F32, False),
+        slow((5, 64), BF16, F32, True),
     ],
 )
 def test_fused_add(implementation, shape, dtype, residual_dtype, weighted):
@@ -52,13 +53,13 @@ def test_fused_add(implementation, shape, dtype, residual_dtype, weighted):
     np.testing.assert_array_equal(total, (np.float32(x) + np.float32(residual)).astype(dtype))
 
 
-@pytest.mark.parametrize("width", [64, 128, 576, 896, 2304, 2880, 4096, 5376, 8192, 16384])
+@pytest.mark.parametrize("width", sweep([64, 128, 576, 896, 2304, 2880, 4096, 5376, 8192, 16384], default=[2304]))
 def test_model_widths_with_ragged_rows(mosaic, width):
     rows = 2**21 // width + 301 if on_gpu() else max(2, 4500 // width) | 1
     check("rms_norm", mosaic, normal(0, (rows, width), BF16), normal(1, (width,), BF16))
 
 
-@pytest.mark.parametrize("width", [1, 3, 769, 3584, 65537])
+@pytest.mark.parametrize("width", sweep([1, 3, 769, 3584, 65537], default=[769]))
 def test_ragged_widths_with_a_scale_for_each_row(mosaic, width):
     implementation = mosaic if width <= 16384 else None
     x = (normal(0, (5, width)) * 4.0 ** jnp.arange(-2, 3)[:, None]).astype(F16)
@@ -69,14 +70,14 @@ def test_ragged_widths_with_a_scale_for_each_row(mosaic, width):
         jax.tree.map(np.testing.assert_array_equal, first, check("rms_norm", implementation, *arrays, **options))
 
 
-@pytest.mark.parametrize("rows", [48, 55, 69])
+@pytest.mark.parametrize("rows", [slow(48), 55, slow(69)])
 def test_blocks_share_ragged_rows_unevenly(mosaic, monkeypatch, rows):
     monkeypatch.setattr(device, "target_gpu", lambda: device.Gpu((9, 0), sm_count=1))
     # Two blocks take tiles of 16 rows.
     check("add_rms_norm", mosaic, *(normal(seed, (rows, 128)) for seed in (0, 1)), normal(2, (128,)))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", sweep(range(3), default=[0]))
 def test_ragged_random_shapes(mosaic, seed):
     random = np.random.default_rng(seed)
     rows, width = int(random.integers(1, 3000 if on_gpu() else 12)), int(random.integers(2, 700)) * 2**seed
@@ -101,6 +102,7 @@ def test_offset_is_added_in_float32(implementation):
         assert pk.rms_norm(x, weight, offset=1, casting_mode=mode, implementation=implementation)[0] == 3.015625
 
 
+@xla_by_default
 def test_a_residual_of_none_is_zero(implementation):
     x, weight = normal(0, (3, 1160), BF16), normal(1, (1160,), BF16)
     ours = with_gradients(lambda x, weight: pk.add_rms_norm(x, None, weight, implementation=implementation))
@@ -122,7 +124,7 @@ def test_weight_gradient_is_summed_in_float32(implementation):
     np.testing.assert_array_equal(np.float32(gradient(np.ones(16, BF16))), rows)
 
 
-@pytest.mark.parametrize("symbolic", [True, False])
+@pytest.mark.parametrize("symbolic", [True, slow(False)])
 def test_gradient_through_the_sum_alone(implementation, symbolic):
     def loss(*arrays):
         normed, total = pk.add_rms_norm(*arrays, implementation=implementation)
@@ -133,7 +135,8 @@ def test_gradient_through_the_sum_alone(implementation, symbolic):
         np.testing.assert_array_equal(gradient, expected)
 
 
-@pytest.mark.parametrize("trained", range(3))
+@kernels_by_default
+@pytest.mark.parametrize("trained", sweep(range(3), default=[2]))
 def test_one_input_trained(implementation, trained):
     arrays = [normal(0, (3, 64)), normal(1, (3, 64)), normal(2, (64,))]
 
@@ -155,6 +158,7 @@ def test_empty(implementation, shape):
 X = np.ones((2, 8), np.float32)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import rows as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 from tests.support.kernels import on_gpu
+from tests.support.sweeps import kernels_by_default, slow, xla_by_default
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
@@ -38,14 +39,14 @@ def check_rope(implementation, x, cos, sin, adapt=lambda table: table, rotary_di
     ("head_dim", "rotary_dim", "head_axis", "interleaved", "dtype"),
     [
         pytest.param(64, 64, -2, False, F32, marks=pytest.mark.quick),
-        (80, 80, -3, False, BF16),
-        (96, 96, -2, False, F16),
-        (128, 128, -3, False, BF16),
-        (256, 256, -2, False, BF16),
-        (80, 20, -2, False, BF16),
-        (96, 24, -3, False, F32),
-        (7, 6, -3, False, F32),
-        (128, 128, -2, True, BF16),
+        slow(80, 80, -3, False, BF16),
+        slow(96, 96, -2, False, F16),
+        slow(128, 128, -3, False, BF16),
+        slow(256, 256, -2, False, BF16),
+        slow(80, 20, -2, False, BF16),
+        slow(96, 24, -3, False, F32),
+        slow(7, 6, -3, False, F32),
+        slow(128, 128, -2, True, BF16),
         (80, 20, -3, True, F32),
     ],
 )
@@ -56,6 +57,7 @@ def test_head_sizes_with_ragged_sequences(implementation, head_dim, rotary_dim, 
     assert y.dtype == dtype
 
 
+@xla_by_default
 @pytest.mark.parametrize(
     ("batch", "table_batch", "adapt", "rotary_dim"),
     [
@@ -71,7 +73,8 @@ def test_forms_of_table(implementation, batch, table_batch, adapt, rotary_dim):
     check_rope(implementation, x, *tables((*table_batch, 3), 16, BF16), adapt, rotary_dim)
 
 
-@pytest.mark.parametrize(("unsqueeze_dim", "length"), [(1, 6), (2, 6), (1, 1)])
+@kernels_by_default
+@pytest.mark.parametrize(("unsqueeze_dim", "length"), [(1, 6), slow(2, 6), slow(1, 1)])
 def test_ragged_queries_and_keys(implementation, unsqueeze_dim, length):
     # As many heads as positions, so that rotating by the wrong axis would go unnoticed by shapes.
     q, k = (np.moveaxis(normal(heads, (2, heads, length, 32), BF16), 1, unsqueeze_dim) for heads in (6, 1))
@@ -112,6 +115,7 @@ def test_nothing_to_rotate(implementation, shape, rotary_dim):
     np.testing.assert_array_equal(pk.rope(x, *tables((2,), 8), rotary_dim=rotary_dim, implementation=implementation), x)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("x", "table", "options", "message"),
     [

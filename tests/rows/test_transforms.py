@@ -9,6 +9,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import rows as reference
 from pallas_kernels.reference.loss import naive_cross_entropy
 from tests.support.accuracy import assert_accurate, normal, with_gradients
+from tests.support.sweeps import kernels_by_default, slow
 
 
 def layer(x, weight, implementation):
@@ -38,8 +39,9 @@ def shard_map_sharing_the_weight(fn):
     return jax.shard_map(lambda x, weights: fn(x[0], weights[0])[None], mesh=mesh, **specs)
 
 
+@kernels_by_default
 @pytest.mark.parametrize(
-    "transform", [scan_of_checkpoint, jax.vmap, vmap_sharing_the_weight, shard_map_sharing_the_weight]
+    "transform", [scan_of_checkpoint, slow(jax.vmap), vmap_sharing_the_weight, slow(shard_map_sharing_the_weight)]
 )
 def test_transforms(implementation, transform):
     ours, naive = (transform(functools.partial(layer, implementation=i)) for i in (implementation, None))
@@ -63,21 +65,3 @@ def test_only_inputs_are_saved(implementation):
     assert saved_bytes(functools.partial(pk.relu2, **options), x) == one
     assert saved_bytes(lambda x: pk.rope(x, table, table, **options), x) <= 2 * table.nbytes
     assert saved_bytes(lambda x: pk.cross_entropy(x, labels, **options), x) <= one + 40 * labels.size
-
-
-def test_one_jitted_function_differentiated_in_several_ways():
-    ours, naive = (functools.partial(layer, implementation=i) for i in ("xla", None))
-    shared, arrays = jax.jit(lambda *a: ours(*a).sum()), (normal(0, (2, 1, 16)), normal(1, (16,)))
-    expected = jax.jit(jax.grad(lambda *a: naive(*a).sum(), (0, 1)))(*arrays)
-    for fn, trained in ((shared, (0, 1)), (shared, (1,)), (jax.checkpoint(shared), (0, 1))):
-        for index, gradient in zip(trained, jax.jit(jax.grad(fn, trained))(*arrays), strict=True):
-            np.testing.assert_allclose(gradient, expected[index], rtol=1e-4, atol=1e-5)
-
-
-def test_mixed_dtypes_under_strict_promotion():
-    def mixed(x, wide):
-        return pk.swiglu(pk.add_rms_norm(x, wide, wide[0])[0], wide).sum()
-
-    arrays = jax.ShapeDtypeStruct((4, 8), jnp.bfloat16), jax.ShapeDtypeStruct((4, 8), jnp.float32)
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert jax.eval_shape(jax.grad(mixed, (0, 1)), *arrays) == arrays

@@ -1,5 +1,7 @@
 """The project's accuracy rule, and seeded inputs."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,14 +37,17 @@ def assert_accurate(fn, naive, *args, dtype):
     The limit is twice the error of `naive` on `args` as they are, or the floor of `dtype` (or of the output's own
     dtype) if that is larger. Returns the outputs of `fn`.
     """
-    actual, baseline, exact = jax.jit(fn)(*args), jax.jit(naive)(*args), in_float64(naive, *args)
+    actual, exact = jax.jit(fn)(*args), in_float64(naive, *args)
     assert jax.tree.structure(actual) == jax.tree.structure(exact)
-    leaves = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(baseline), jax.tree.leaves(exact), strict=True)
-    for (path, ours), plain, truth in leaves:
-        floor = max(FLOORS[jnp.dtype(dtype).name], FLOORS.get(ours.dtype.name, 0))
-        # A naive formula that overflows must not raise the limit.
-        limit = max(floor, np.nan_to_num(2 * relative_error(plain, truth), nan=0, posinf=0))
-        error = relative_error(ours, truth)
+    # Compiled only for an output that is above its floor.
+    baseline = functools.cache(lambda: jax.tree.leaves(jax.jit(naive)(*args)))
+    for index, ((path, ours), truth) in enumerate(
+        zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(exact), strict=True)
+    ):
+        error, limit = relative_error(ours, truth), max(FLOORS[jnp.dtype(dtype).name], FLOORS.get(ours.dtype.name, 0))
+        if error > limit:
+            # A naive formula that overflows must not raise the limit.
+            limit = max(limit, np.nan_to_num(2 * relative_error(baseline()[index], truth), nan=0, posinf=0))
         assert error <= limit, f"output{jax.tree_util.keystr(path)} is off by {error:.2e}; the limit is {limit:.2e}"
     return actual
 

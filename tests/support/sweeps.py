@@ -14,3 +14,8 @@ def sweep(cases, *, default):
 def slow(*values, **options):
     """One case that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
+
+
+# For a test that takes the `implementation` fixture, where `make test` need not run both.
+xla_by_default = pytest.mark.parametrize("implementation", ["xla", slow("mosaic")], indirect=True)
+kernels_by_default = pytest.mark.parametrize("implementation", [slow("xla"), "mosaic"], indirect=True)
