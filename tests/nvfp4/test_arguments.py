@@ -7,6 +7,8 @@ import pytest
 
 import pallas_kernels as pk
 
+pytestmark = pytest.mark.cpu
+
 X = np.ones((4, 32), np.float32)
 ARRAY = pk.Nvfp4Array(np.zeros((4, 16), np.uint8), np.zeros(512, np.uint8), 1.0)
 
