@@ -33,6 +33,9 @@ class Region:
         named = self.mesh.axis_names if lookup else (self.axis, placement.fsdp_axis, *(placement.data_axes or ()))
         self._leave_open = not self.mesh.explicit_axes and set(named).isdisjoint(self.mesh.auto_axes)
         self._layout = () if self._leave_open else placement.layout_of(tokens, self.mesh, rank)
+        if self.manual_axis:
+            # The caller's axis is the major one, which it would not be if it were scattered over within an open one.
+            self._layout = tuple(() if dim == self._scatter_dim else axes for dim, axes in enumerate(self._layout))
         self._token_layout = tuple(tuple(name for name in axes if name != self.axis) for axes in self._layout[:rank])
         self.data_axes = sum(self._token_layout, ())
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 from tests.modules.catalogue import USES
 from tests.modules.meshes import MESHES, on_mesh, put
+from tests.support.accuracy import relative_error
 from tests.support.sweeps import slow, sweep
 
 # One use of each layer in each parallel mode runs on every mesh, and the variants on the awkward ones.
@@ -129,3 +130,34 @@ def test_grad_inside_the_callers_shard_map(name, shape):
             return y, dlayer, None if use.width is None else dx
 
         use.assert_exact(*step(layer, x, labels, np.asarray(use.cotangent)))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    some_pairs(["column-sequence", "row-sequence", "loss-sequence", "column-gathered"], ["explicit", "auto"]),
+)
+def test_inside_a_shard_map_over_the_model_axis_alone(name, kind):
+    def manual(spec):
+        return jax.P(*(axis if axis == "model" else None for axis in spec))
+
+    def wrap(layer):
+        in_specs = nnx.get_partition_spec(layer), manual(use.spec), jax.P()
+        call = (lambda layer, x, labels: layer.loss(x, labels)) if "loss" in name else use.call
+        return jax.shard_map(call, in_specs=in_specs, out_specs=manual(use.out_spec), axis_names={"model"})
+
+    use = USES[name]
+    with on_mesh((2, 2), kind):
+        use.check(wrap=wrap)
+
+
+@pytest.mark.cpu
+def test_a_sum_scattered_over_a_manual_axis_keeps_its_order_beside_an_open_one():
+    """The data axis does not divide a batch of one, so the layer would give it the sequence."""
+    use = USES["row-sequence"]
+    with on_mesh((2, 2), "auto"):
+        layer = use.layer(data_axis="data")
+        in_specs = nnx.get_partition_spec(layer), jax.P(None, None, "model"), None
+        call = jax.shard_map(use.call, in_specs=in_specs, out_specs=jax.P(None, "model"), axis_names={"model"})
+        y = jax.jit(call)(layer, use.x[:1], None)
+    assert relative_error(y, use.exact[0][:1]) < 1e-5

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import zlib
 
 import jax
@@ -10,8 +11,9 @@ import pytest
 from jax import P, lax
 
 from pallas_kernels.varying import vary
-from tests.sharding.catalogue import CASES, ONE_CASE_AN_OP
+from tests.sharding.catalogue import CASES, FORWARD_CASES, ONE_CASE_AN_OP
 from tests.sharding.meshes import assert_matches, is_float, make_mesh, place, with_gradients
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 
@@ -31,6 +33,8 @@ OPTIONS = {
     "rms_norm": (_NORM, {}),
     "add_rms_norm": (_NORM, {}),
     "rope": ({"interleaved": (False, True)}, {}),
+    "dot_product_attention": ({"softcap": (None, 2.0), "local_window_size": (None, (5, 0))}, {}),
+    "lora_gated_mlp": (_MLP, {}),
     "geglu": ({"approximate": (False, True)}, {}),
     "gated_mlp": (_MLP, {"save_product": (False, True)}),
     "tiled_gated_mlp": (_MLP, {"num_shards": (1, 2, 5)}),
@@ -78,6 +82,8 @@ def over_examples(how, fn, mapped):
 
 def assert_equals_formula(case, setting, shared=None, own=None):
     def transformed(fn, how):
+        if any(case is forward for forward in FORWARD_CASES.values()):
+            return over_examples(how, fn, setting.mapped)
         if not setting.grad_inside:
             return with_gradients(over_examples(how, fn, setting.mapped), case.frozen)
         # Cast, a shared operand has a gradient for each example, as it has under vmap.
@@ -106,10 +112,13 @@ def random_spec(random, shape):
     return P(*(axes or None for axes in layout))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 5))])
-@pytest.mark.parametrize("name", ONE_CASE_AN_OP)
+DRAWS = itertools.product([*ONE_CASE_AN_OP, *FORWARD_CASES], range(3))
+QUICK = [(name, 0) for name in ("rms_norm", "gated_mlp, biases", "swiglu", "cross_entropy", "loss", "quantize_nvfp4")]
+
+
+@pytest.mark.parametrize(("name", "seed"), sweep(DRAWS, default=QUICK))
 def test_a_random_setting(name, seed, gather_warnings):
-    case, op = CASES[name], name.partition(",")[0]
+    case, op = (CASES | FORWARD_CASES)[name], name.partition(",")[0]
     random = np.random.default_rng([seed, zlib.crc32(op.encode())])
 
     def draw(*values):
