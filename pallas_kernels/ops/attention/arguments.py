@@ -15,7 +15,7 @@ from pallas_kernels.scores import Scores
 
 type Window = int | tuple[int | None, int | None]
 
-_LARGEST_ID = np.iinfo(np.int32).max
+_SMALLEST_ID, _LARGEST_ID = -(2**31), 2**31 - 1
 
 
 def checked_arrays(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -70,18 +70,20 @@ def require_one_id_a_token(segment_ids: jax.Array, query: jax.Array, key: jax.Ar
     checks.require_shape("segment_ids", segment_ids, query.shape[:-2], "one id for each token of query")
 
 
-def int32_segment_ids(segment_ids: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
-    """The ids as int32 and, if they are traced and wider, which of them fit. Narrowed, two could become one."""
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(segment_ids))
-    ids: Any = jnp.asarray(segment_ids) if is_traced or isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
+def int32_ids(name: str, given: ArrayLike) -> tuple[jax.Array, jax.Array | None]:
+    """The ids as int32 and, if they are wider and unknown, which of them fit. Narrowed, two could become one."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
+    ids: Any = jnp.asarray(given) if on_device else np.asarray(given)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"segment_ids has dtype {ids.dtype}; pass integers, with -1 for padding.")
+        raise TypeError(f"{name} has dtype {ids.dtype}; pass integers.")
     if np.can_cast(ids.dtype, np.int32):
         return jnp.asarray(ids, jnp.int32), None
-    if not is_traced and ids.size and (largest := int(ids.max())) > _LARGEST_ID:
-        raise ValueError(f"segment_ids holds {largest}; number the segments from 0 to {_LARGEST_ID}.")
-    narrow = ids.clip(-1 if ids.dtype.kind == "i" else 0, _LARGEST_ID).astype(np.int32)
-    return jnp.asarray(narrow), ids <= _LARGEST_ID if is_traced else None
+    fits = ids <= _LARGEST_ID
+    is_known = not isinstance(fits, jax.core.Tracer)
+    if is_known and not fits.all():
+        raise ValueError(f"{name} holds {ids.max()}; every value must be below 2^31.")
+    narrow = ids.clip(_SMALLEST_ID if ids.dtype.kind == "i" else 0, _LARGEST_ID).astype(np.int32)
+    return jnp.asarray(narrow), None if is_known else fits
 
 
 def _finite(name: str, value: float) -> float:

@@ -55,7 +55,7 @@ def dot_product_attention(
     query, key, value = arguments.checked_arrays(query, key, value)
     ids, id_fits = None, None
     if segment_ids is not None:
-        ids, id_fits = arguments.int32_segment_ids(segment_ids)
+        ids, id_fits = arguments.int32_ids("segment_ids", segment_ids)
         arguments.require_one_id_a_token(ids, query, key)
     output = run_on_shards(
         OP,
