@@ -30,18 +30,18 @@ def block_ranges(
     partner_block: int,
     *,
     own_is_key: bool,
-) -> jax.Array:
+) -> jax.Array | np.ndarray:
     """For each block of queries, the blocks of keys that it must visit; with `own_is_key`, the reverse.
 
     Returns:
       int32 `[batch or 1, own blocks, 4]`: start <= full_start <= full_stop <= stop, in partner blocks. No pair is
       visible outside `[start, stop)`. In `[full_start, full_stop)` every pair is visible and lies within both
-      lengths, so needs no mask.
+      lengths, so needs no mask. Without ids it is a NumPy array.
     """
     before, after = (scores.right, scores.left) if own_is_key else (scores.left, scores.right)
     ranges = _window_ranges(before, after, own_length, partner_length, own_block, partner_block)
     if segment_ids is None:
-        return jnp.asarray(ranges[None])
+        return ranges[None]
     return _narrow_to_segments(ranges, segment_ids, own_block, partner_block)
 
 

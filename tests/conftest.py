@@ -15,12 +15,13 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 import jax
 import pytest
 
-from tests.support import jax_internals, kernels
+from tests.support import interpreted_registers, jax_internals, kernels
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax_internals.prepare_interpreter()
 jax_internals.cache_only_plain_cpu_programs()
+interpreted_registers.prepare_interpreter()
 # JAX's caches grow to millions of objects, which each collection would walk.
 gc.set_threshold(50_000, 20, 100)
 

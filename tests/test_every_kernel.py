@@ -64,6 +64,7 @@ PROGRAMS = {
     "norm": lambda: programs.add_norm(256, 128),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),
+    "attention": lambda: programs.step(pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, is_causal=True),
     "cross-entropy": lambda: programs.cross_entropy(256, 1024),
     "NVFP4": lambda: quantize(pk.quantize_nvfp4, swizzled=False),
     "NVFP4, swizzled": lambda: quantize(pk.relu2_quantize_nvfp4),

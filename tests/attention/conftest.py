@@ -1,6 +1,6 @@
 import pytest
 
-from pallas_kernels.ops.attention import paths, xla_path
+from pallas_kernels.ops.attention import xla_path
 
 
 @pytest.fixture
@@ -10,7 +10,6 @@ def small_blocks(monkeypatch):
 
 
 @pytest.fixture
-def implementation(implementation, small_blocks):
-    if implementation not in paths._PASSES:
-        pytest.skip("attention has no kernel")
-    return implementation
+def implementation(request, small_blocks):
+    """Set by `problems.on_paths`."""
+    return request.getfixturevalue("mosaic") if request.param == "mosaic" else request.param

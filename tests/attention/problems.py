@@ -4,10 +4,30 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.reference import attention as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
+
+ALWAYS, SLOW, GPU = (), (pytest.mark.exhaustive,), (pytest.mark.gpu,)
+
+
+def on_paths(xla=ALWAYS, mosaic=SLOW):
+    """Runs a test on both paths, each with these marks. Interpreting the kernels takes ten seconds a program."""
+    paths = pytest.param("xla", marks=xla), pytest.param("mosaic", marks=mosaic)
+    return pytest.mark.parametrize("implementation", paths, indirect=True)
+
+
+def cases_on_paths(argument, marks):
+    """Like `on_paths`, where `marks` maps each value of `argument` to those of the XLA path and of the kernels."""
+    cases = [
+        pytest.param(value, path, marks=mark)
+        for value, pair in marks.items()
+        for path, mark in zip(("xla", "mosaic"), pair, strict=True)
+        if mark is not None
+    ]
+    return pytest.mark.parametrize((argument, "implementation"), cases, indirect=["implementation"])
 
 
 def arrays(length, *, key_length=None, batch=(1,), heads=(2, 1), size=64, dtype=jnp.bfloat16, sinks=False):
@@ -35,10 +55,8 @@ def differentiated(op, **options):
     return run
 
 
-def check(implementation, operands, ids=None, deterministic=False, **options):
+def check(implementation, operands, ids=None, **options):
     """Holds the output and every gradient to the accuracy rule, and returns them."""
-    ours = differentiated(
-        pk.dot_product_attention, implementation=implementation, deterministic=deterministic, **options
-    )
+    ours = differentiated(pk.dot_product_attention, implementation=implementation, **options)
     naive = differentiated(reference.dot_product_attention, **options)
     return assert_accurate(ours, naive, ids, *operands, dtype=operands[0].dtype)

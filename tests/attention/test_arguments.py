@@ -12,8 +12,10 @@ from pallas_kernels import device
 from pallas_kernels.ops.attention import paths
 from tests.attention.problems import arrays
 
+pytestmark = pytest.mark.cpu
+
 QUERY, KEY = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6, 2, 8), np.float32)
-IDS = np.zeros((2, 6), np.int64)
+IDS, WIDE = np.zeros((2, 6), np.int64), np.zeros((6, 1, 264), np.float16)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,8 @@ IDS = np.zeros((2, 6), np.int64)
         ({"segment_ids": IDS[:, :5], "query": QUERY[:, :5]}, ValueError, "one length, and these have 5 and 6"),
         ({"sinks": np.zeros(2, np.float32)}, ValueError, r"sinks has shape \(2,\); it must be \(4,\)"),
         ({"implementation": "flash"}, ValueError, "implementation='flash'.*'cudnn'"),
-        ({"implementation": "mosaic"}, ValueError, "implementation='mosaic' cannot run"),
+        ({"implementation": "mosaic"}, ValueError, "implementation='mosaic' cannot run.*the arrays are float32"),
+        (dict.fromkeys(("query", "key", "value"), WIDE) | {"implementation": "mosaic"}, ValueError, "it is 264"),
     ],
 )
 def test_a_bad_argument_is_named(changes, error, message):
@@ -100,3 +103,14 @@ def test_cudnn_is_the_default_without_a_kernel(capability, window, is_causal, gi
     assert choices() == [("dot_product_attention", "cudnn")]
     assert call.args[0].shape[1] == 66
     assert call.kwargs == {"scale": 0.125, "is_causal": True, "local_window_size": given, "implementation": "cudnn"}
+
+
+@pytest.mark.parametrize(
+    ("kernel_wins", "options", "expected"),
+    [(False, {}, "cudnn"), (True, {}, "mosaic"), (False, {"deterministic": True}, "mosaic")],
+)
+def test_the_default_on_hopper(kernel_wins, options, expected, choices, monkeypatch):
+    monkeypatch.setattr(paths, "_kernel_beats_cudnn", lambda *_: kernel_wins)
+    monkeypatch.setattr(paths, "_attend", lambda path, scores, query, *_: query)
+    trace_on((9, 0), is_causal=True, **options)
+    assert choices() == [("dot_product_attention", expected)]

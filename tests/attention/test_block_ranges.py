@@ -6,6 +6,8 @@ import pytest
 
 from pallas_kernels.scores import Scores, block_ranges
 
+pytestmark = pytest.mark.cpu
+
 WINDOWS = [(None, None), (None, 0), (0, 0), (5, 0), (8, 3), (0, None), (10**12, 17)]
 
 

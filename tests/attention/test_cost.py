@@ -1,4 +1,4 @@
-"""What the XLA path costs, and that it compiles for the GPUs that have no kernel."""
+"""What each path costs, and that it compiles for its GPUs."""
 
 import functools
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
-from tests.support import offline
+from tests.support import kernels, offline
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 
@@ -29,14 +29,15 @@ def compile_for(capability, fn, *operands):
     return offline.compile_offline(fn, *operands, capability=capability, compiler_options={"xla_gpu_autotune_level": 0})
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("capability", "dtype"),
     [
         ((7, 5), jnp.bfloat16),
-        *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in [((7, 5), jnp.float16), ((8, 0), jnp.bfloat16), ((8, 9), jnp.float32), ((10, 0), jnp.bfloat16)]
-        ),
+        ((7, 5), jnp.float16),
+        ((8, 0), jnp.bfloat16),
+        ((8, 9), jnp.float32),
+        ((10, 0), jnp.bfloat16),
     ],
 )
 def test_a_long_row_compiles_in_little_scratch(capability, dtype):
@@ -58,3 +59,19 @@ def test_frozen_inputs_cost_no_products(wanted, products):
     """The gradient of the values alone needs neither the output nor the scores' gradient."""
     text = jax.jit(gradients(wanted)).lower(*shapes(1024, jnp.float32, size=8)).compile().as_text()
     assert text.count(" dot(") == products
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_the_kernels_compile_with_every_option_and_need_little_scratch(size):
+    """They spill only between tasks. The output and its cotangent are scratch here, beside per-row vectors."""
+    operands = shapes(16384, size=size)
+    build = compile_for(offline.HOPPER, gradients(implementation="mosaic"), *operands)
+    build.assert_kernels_are_healthy(spill_bytes=256)
+    assert build.scratch_mib < 3 * operands[0].size * 2 / 2**20
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("wanted", "count"), [((0,), 2), ((1, 2), 2), ((3,), 1)])
+def test_frozen_inputs_cost_no_kernel(wanted, count):
+    assert kernels.kernel_count(kernels.lower_for_h100(gradients(wanted, "mosaic"), *shapes(256))) == count

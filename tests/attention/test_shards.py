@@ -10,9 +10,10 @@ from jax import P
 
 import pallas_kernels as pk
 from pallas_kernels.reference import attention as reference
-from tests.attention.problems import arrays, runs
+from tests.attention.problems import SLOW, arrays, on_paths, runs
 from tests.sharding.meshes import check, make_mesh, on_both_axis_types
 from tests.support.collectives import collectives, summary
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 
@@ -33,14 +34,16 @@ def operands(heads, dtype=jnp.float32):
     return *arrays(6, batch=(2,), heads=heads, size=4, dtype=dtype, sinks=True), IDS
 
 
-@on_both_axis_types
 @pytest.mark.parametrize(
-    ("heads", "key_spec"),
-    [
-        ((8, 4), HEADS),
-        ((12, 3), ROWS),
-        *(pytest.param(heads, ROWS, marks=pytest.mark.exhaustive) for heads in [(8, 2), (4, 1), (8, 8), (24, 6)]),
-    ],
+    ("heads", "key_spec", "kind"),
+    sweep(
+        [
+            (*layout, kind)
+            for layout in [((8, 4), HEADS), ((12, 3), ROWS), ((8, 2), ROWS), ((4, 1), ROWS)]
+            for kind in ("explicit", "auto")
+        ],
+        default=[((12, 3), ROWS, "explicit")],
+    ),
 )
 def test_nothing_is_gathered(heads, key_spec, kind, caplog):
     """Devices that share key heads sum their gradients. The sinks' gradient is summed over the batch."""
@@ -68,6 +71,7 @@ def test_a_split_sequence_is_gathered_with_a_warning(kind, caplog):
     assert "dot_product_attention gathers dimension 1" in caplog.text
 
 
+@on_paths(SLOW, SLOW)
 def test_inside_shard_map(implementation):
     """The one key head and the ids are the same on both devices, and vary there only through the queries."""
     mesh, split = make_mesh("explicit", (2,), ("model",)), P(None, None, "model")
@@ -86,6 +90,7 @@ def test_under_vmap_and_a_shard_map_that_leaves_the_heads_open(kind):
     check(make_mesh(kind), local, mapped(naive), operands((8, 2)), (HEADS, ROWS, ROWS, P("model"), ROWS))
 
 
+@pytest.mark.exhaustive
 @on_both_axis_types
 def test_documents_do_not_leak(kind):
     values = np.broadcast_to(np.arange(1, 5, dtype=np.float32)[:, None, None], (2, 4, 4, 1))

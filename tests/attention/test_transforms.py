@@ -9,7 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels.reference import attention as reference
-from tests.attention.problems import arrays, runs
+from tests.attention.problems import ALWAYS, GPU, SLOW, arrays, cases_on_paths, on_paths, runs
 from tests.support.accuracy import assert_accurate, with_gradients
 
 IDS = runs([(0, 66), (1, 4)], [(-1, 65), (0, 5)])
@@ -39,12 +39,27 @@ def scanned_and_recomputed(attend):
     return run
 
 
-@pytest.mark.parametrize("transform", [mapped, pytest.param(scanned_and_recomputed, marks=pytest.mark.exhaustive)])
+@cases_on_paths("transform", {mapped: (ALWAYS, SLOW), scanned_and_recomputed: (SLOW, GPU)})
 def test_transforms(transform, implementation):
     ours = transform(functools.partial(pk.dot_product_attention, implementation=implementation))
     naive = transform(reference.dot_product_attention)
     operands = arrays(70, batch=(2,), heads=(1, 1), sinks=True)
     assert_accurate(with_gradients(ours), with_gradients(naive), *operands, dtype=jnp.bfloat16)
+
+
+@cases_on_paths("trained", {"query": (SLOW, GPU), "key": (SLOW, SLOW), "value": (SLOW, GPU), "sinks": (SLOW, GPU)})
+def test_all_inputs_but_one_frozen(trained, implementation):
+    operands = dict(zip(("query", "key", "value", "sinks"), arrays(70, batch=(2,), sinks=True), strict=True))
+
+    def one_trained(attend, **options):
+        def run(operands):
+            given = {"segment_ids": IDS, "is_causal": True} | options
+            return with_gradients(lambda array: attend(**operands | {trained: array}, **given))(operands[trained])
+
+        return run
+
+    ours = one_trained(pk.dot_product_attention, implementation=implementation)
+    assert_accurate(ours, one_trained(reference.dot_product_attention), operands, dtype=jnp.bfloat16)
 
 
 @pytest.mark.gpu
@@ -57,15 +72,17 @@ def test_cudnn_under_a_vmap_of_an_inner_axis():
     assert_accurate(ours, naive, *arrays(128, batch=(2, 3)), dtype=jnp.bfloat16)
 
 
-def test_new_ids_are_not_traced_again(small_blocks):
+@on_paths(ALWAYS, GPU)
+def test_new_ids_are_not_traced_again(implementation):
     operands = arrays(70, batch=(2,))
-    first = pk.dot_product_attention(*operands, segment_ids=IDS)
+    first = pk.dot_product_attention(*operands, segment_ids=IDS, implementation=implementation)
     with jax.no_tracing():
-        second = pk.dot_product_attention(*operands, segment_ids=IDS[::-1].copy())
+        second = pk.dot_product_attention(*operands, segment_ids=IDS[::-1].copy(), implementation=implementation)
     assert np.asarray(first)[0, :65].all()
     assert not np.asarray(second)[0, :65].any()
 
 
+@on_paths(ALWAYS, SLOW)
 def test_mixed_dtypes_under_strict_promotion(implementation):
     query, key, value, sinks = arrays(70, batch=(2,), sinks=True)
 
@@ -87,6 +104,7 @@ def test_mixed_dtypes_under_strict_promotion(implementation):
     [{"length": 0}, {"key_length": 0}, {"batch": (2, 0)}, {"heads": (0, 0)}, {"heads": (0, 1)}, {"size": 0}],
     ids=str,
 )
+@on_paths(ALWAYS, ALWAYS)
 def test_empty_arrays(shape, implementation):
     operands = arrays(**{"length": 3} | shape)
     attend = functools.partial(pk.dot_product_attention, is_causal=True, implementation=implementation)
@@ -95,6 +113,7 @@ def test_empty_arrays(shape, implementation):
     assert not any(np.asarray(array).any() for array in (output, *gradients))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.uint32, np.int64])
 def test_a_traced_id_beyond_int32_gives_nan(dtype):
     operands, ids = arrays(3, dtype=jnp.float32, size=2), np.array([[5, 2**31 + 5, 5]], dtype)

@@ -174,7 +174,7 @@ CASES = {
         call("dot_product_attention", is_causal=True),
         functools.partial(attention.dot_product_attention, is_causal=True),
         (QUERIES, *(normal(seed, QUERIES.shape) for seed in (22, 23))),
-        (TOKENS,) * 3,
+        (P("data", None, "model"),) * 3,
         [],
     ),
     "swiglu": Case(call("swiglu"), rows.swiglu, (GATE, UP), (P("data", None, "model"),) * 2, []),

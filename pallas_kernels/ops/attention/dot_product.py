@@ -47,7 +47,7 @@ def dot_product_attention(
       segment_ids: Integers, `[..., length]`. A query sees only the keys that have its id. A negative id is padding.
       softcap: Each scaled score s becomes `softcap * tanh(s / softcap)`.
       sinks: `[heads]`: a logit that joins each softmax of its head, neither scaled nor capped, and has no value.
-      deterministic: The gradients have the same bits on every run.
+      deterministic: The gradients have the same bits on every run. This only rules out cuDNN.
       implementation: "mosaic", "cudnn", "xla", or None for the fastest.
     """
     checks.require_choice("implementation", implementation, (None, *get_args(AttentionImplementation)))

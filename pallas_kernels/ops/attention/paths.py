@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal
 
 from pallas_kernels import dispatch
+from pallas_kernels.mosaic import attention as kernels
 from pallas_kernels.ops.attention import cudnn_path, xla_path
 from pallas_kernels.ops.wanted import Wanted, values_of
 from pallas_kernels.scores import Scores
@@ -16,7 +17,13 @@ OP = "dot_product_attention"
 
 AttentionImplementation = Literal["mosaic", "cudnn", "xla"]
 
-_PASSES = {"xla": xla_path}
+# Under jit, equal layers share a trace, and calls made eagerly share a compilation.
+_PATHS = {"mosaic": kernels, "xla": xla_path}
+_FORWARD = {name: jax.jit(path.forward, static_argnames="scores") for name, path in _PATHS.items()}
+_BACKWARD = {
+    name: jax.jit(path.backward, static_argnames=("scores", "query_is_frozen", "keys_are_frozen"))
+    for name, path in _PATHS.items()
+}
 
 
 def attend(
@@ -37,7 +44,7 @@ def attend(
         return jnp.zeros_like(query)
     if chosen == "cudnn":
         return cudnn_path.attend(query, key, value, scores)
-    return _attend(chosen, scores, deterministic, query, key, value, segment_ids, sinks)
+    return _attend(chosen, scores, query, key, value, segment_ids, sinks)
 
 
 def _choose(
@@ -49,7 +56,7 @@ def _choose(
                 f"{OP}: implementation='cudnn' cannot run, because {cudnn_obstacle}. Pass implementation=None."
             )
         return dispatch.report(OP, "cudnn", "requested")
-    kernel_obstacle = "attention has no kernel"
+    kernel_obstacle = _kernel_obstacle(query)
     kernel_serves = dispatch.kernel_serves(query, needs_hopper=True, obstacle=kernel_obstacle)
     if requested is None and not cudnn_obstacle and not (kernel_serves and _kernel_beats_cudnn(query, scores)):
         return dispatch.report(OP, "cudnn", "it is the fastest path for these arguments on this GPU")
@@ -58,33 +65,42 @@ def _choose(
 
 def _kernel_beats_cudnn(query: jax.Array, scores: Scores) -> bool:
     """Which is the default where both can run."""
-    return False
+    return query.shape[-1] in (64, 256) and query.size >= 2**23
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _kernel_obstacle(query: jax.Array) -> str | None:
+    if query.dtype == jnp.float32:
+        return "the kernel needs bfloat16 or float16, and the arrays are float32"
+    if query.shape[-1] > kernels.LARGEST_HEAD:
+        return f"the kernel needs a head size of at most {kernels.LARGEST_HEAD}, and it is {query.shape[-1]}"
+    return None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
     path: str,
     scores: Scores,
-    deterministic: bool,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     segment_ids: jax.Array | None,
     sinks: jax.Array | None,
 ) -> jax.Array:
-    return _PASSES[path].forward(query, key, value, segment_ids, sinks, scores)[0]
+    return _FORWARD[path](query, key, value, segment_ids, sinks, scores)[0]
 
 
-def _forward(path: str, scores: Scores, deterministic: bool, *primals: CustomVJPPrimal | None) -> tuple:
+def _forward(path: str, scores: Scores, *primals: CustomVJPPrimal | None) -> tuple:
     query, key, value, segment_ids, sinks = values_of(primals)
-    output, logsumexp = _PASSES[path].forward(query, key, value, segment_ids, sinks, scores)
+    output, logsumexp = _FORWARD[path](query, key, value, segment_ids, sinks, scores)
     return output, ((query, key, value, segment_ids, output, logsumexp), sinks, Wanted.of(primals))
 
 
-def _backward(path: str, scores: Scores, deterministic: bool, residuals: tuple, cotangent: jax.Array) -> tuple:
+def _backward(path: str, scores: Scores, residuals: tuple, cotangent: jax.Array) -> tuple:
     saved, sinks, wanted = residuals
-    hints = {"query_is_frozen": wanted.dtypes[0] is None} if path == "xla" else {}
-    *gradients, delta = _PASSES[path].backward(*saved, cotangent, scores, deterministic, **hints)
+    query_is_frozen, *others_are_frozen = (dtype is None for dtype in wanted.dtypes[:3])
+    *gradients, delta = _BACKWARD[path](
+        *saved, cotangent, scores, query_is_frozen=query_is_frozen, keys_are_frozen=all(others_are_frozen)
+    )
     logsumexp = saved[-1]
     # A sink takes its share of each row's weight, and its value is 0.
     d_sinks = None if sinks is None else -(jnp.exp(sinks[None, :, None] - logsumexp) * delta).sum((0, 2))

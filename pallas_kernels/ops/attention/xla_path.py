@@ -23,7 +23,6 @@ _SCORES_IN_A_BLOCK = 2**24
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames="scores")
 def forward(
     query: jax.Array,
     key: jax.Array,
@@ -66,7 +65,6 @@ def forward(
     return output[:, :length].reshape(query.shape), logsumexp[..., :length].reshape(batch, heads, length)
 
 
-@functools.partial(jax.jit, static_argnames=("scores", "deterministic", "query_is_frozen"))
 def backward(
     query: jax.Array,
     key: jax.Array,
@@ -76,15 +74,11 @@ def backward(
     logsumexp: jax.Array,
     cotangent: jax.Array,
     scores: Scores,
-    deterministic: bool,
     *,
     query_is_frozen: bool = False,
+    keys_are_frozen: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The three gradients, and the row sums of `output * cotangent`, shaped like `logsumexp`.
-
-    XLA drops the work for a result that is not used, except for the query's gradient, which both loops carry.
-    """
-    del deterministic  # The order of every sum is fixed.
+    """The three gradients, 0 if frozen, and the row sums of `output * cotangent`, shaped like `logsumexp`."""
     grid = _Grid(query, key, segment_ids, scores)
     delta = (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
     queries, cotangents = grid.grouped(query), grid.grouped(cotangent)
@@ -108,8 +102,9 @@ def backward(
             if not query_is_frozen:
                 d_q = jnp.moveaxis(_product("bhgqk,bkhd->bhgqd", d_logits, k), 3, 1)
                 d_queries = grid.queries.write(d_queries, grid.queries.read(d_queries, i) + d_q, i)
-            d_k += _product("bhgqk,bqhgd->bhkd", d_logits, q)
-            d_v += _product("bhgqk,bqhgd->bhkd", weights, d_output)
+            if not keys_are_frozen:
+                d_k += _product("bhgqk,bqhgd->bhkd", d_logits, q)
+                d_v += _product("bhgqk,bqhgd->bhkd", weights, d_output)
             return d_queries, d_k, d_v
 
         zeros = vary(jnp.zeros(k.swapaxes(1, 2).shape, jnp.float32), varying_axes(query))
@@ -166,7 +161,7 @@ class _Grid:
         """The partners that each block visits. All sequences go together, so these are the ones that any needs."""
         own, partner = (self.keys, self.queries) if own_is_key else (self.queries, self.keys)
         sizes = own.length, partner.length, own.block, partner.block
-        ranges = block_ranges(self.scores, self.segment_ids, *sizes, own_is_key=own_is_key)
+        ranges = jnp.asarray(block_ranges(self.scores, self.segment_ids, *sizes, own_is_key=own_is_key))
         start, stop = ranges[..., 0], ranges[..., 3]
         return _hull(jnp.where(start < stop, start, partner.length), stop)
 
