@@ -15,12 +15,10 @@ from interop.bridge.autograd import torch_function
 from interop.bridge.exchange import to_jax, to_torch
 from interop.nn.functional import (
     add_rms_norm,
-    apply_rotary_pos_emb,
     gated_mlp,
     geglu,
     relu2,
     rms_norm,
-    rope,
     swiglu,
     swiglu_linear,
     tiled_gated_mlp,
@@ -34,6 +32,7 @@ from interop.nn.losses import (
     cross_entropy,
     fused_linear_cross_entropy,
 )
+from interop.nn.rotary import apply_rotary_pos_emb, rope
 from interop.parity.check import Difference, ParityError, check_parity
 from interop.patching.model import PatchReport, patch_model
 

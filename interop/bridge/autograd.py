@@ -23,7 +23,8 @@ def torch_function(jax_fn: Callable[..., Any], *, follow_autocast: bool = False)
 
     Arguments and results may be pytrees. Tensors become arrays; any other argument must be hashable and is a
     constant of the compiled program. Both directions are jitted, once for each set of shapes, dtypes, constants and
-    inputs that need a gradient. A call is ordered on the current stream like any PyTorch op.
+    inputs that need a gradient; the 128 most recent such programs are kept. A call is ordered on the current stream
+    like any PyTorch op, and float32 products use TF32 only if PyTorch's do.
 
     Args:
       jax_fn: A function that `jax.jit` can trace.
@@ -32,7 +33,7 @@ def torch_function(jax_fn: Callable[..., Any], *, follow_autocast: bool = False)
     """
     if not callable(jax_fn):
         raise TypeError(f"jax_fn={jax_fn!r} is not callable; pass a JAX function.")
-    program = programs.forward_program(jax_fn)
+    program = programs.forward_programs(jax_fn)
 
     def bridged(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -43,7 +44,8 @@ def torch_function(jax_fn: Callable[..., Any], *, follow_autocast: bool = False)
         recording = torch.is_grad_enabled()
         call = programs.Call(structure, constants, tuple(recording and tensor.requires_grad for tensor in tensors))
         _check_hashable(call)
-        plan, *outputs = _JaxFunction.apply(program, call, *tensors)
+        with jax.default_matmul_precision(_matmul_precision(tensors)):
+            plan, *outputs = _JaxFunction.apply(program, call, *tensors)
         return plan.output_structure.unflatten(outputs)
 
     functools.update_wrapper(bridged, jax_fn, assigned=("__name__", "__doc__"), updated=())
@@ -57,6 +59,15 @@ def autocast(tensor: torch.Tensor) -> torch.Tensor:
     if torch.is_autocast_enabled(kind) and tensor.dtype in (torch.float32, torch.bfloat16, torch.float16):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
+
+
+def _matmul_precision(tensors: Sequence[torch.Tensor]) -> str | None:
+    """Left to itself, JAX multiplies float32 in TF32 on a GPU, which PyTorch does only when it is asked to."""
+    chosen = jax.config.jax_default_matmul_precision
+    if chosen is not None or not any(tensor.dtype in (torch.float32, torch.complex64) for tensor in tensors):
+        return chosen
+    # Unlike `allow_tf32`, this can be read whichever of PyTorch's switches was used.
+    return "tensorfloat32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
 class _JaxFunction(torch.autograd.Function):

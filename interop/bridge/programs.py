@@ -1,15 +1,19 @@
 """The JAX side of a bridged function: its forward and backward programs, on flat lists of arrays."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from interop.bridge import exchange, residuals
+
+# For each function. It is room for every bucket up to 32768 tokens, in training and in evaluation.
+PROGRAMS_KEPT = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +34,14 @@ class Call:
 
 
 @jax.tree_util.register_static
+class _PlanNumber(int):
+    """Tells which trace `jit` has reused. JAX keeps static results for good, so the plan cannot be one itself."""
+
+
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """What tracing a call found out. `jit` hands back the same plan each time that it reuses the trace."""
+    """What tracing a call found out."""
 
     output_structure: Any
     # Positions, among the inputs, outputs and residual buffers, of the values that `backward` reads.
@@ -41,18 +50,60 @@ class Plan:
     backward: Callable[..., list[jax.Array]] | None = None
 
 
-def forward_program(fn: Callable[..., Any]) -> Callable[..., tuple[Plan, list[jax.Array], list[jax.Array]]]:
-    """A jitted `(call, arrays) -> (plan, outputs, residual buffers)`."""
+# The plan, the outputs and the residuals' buffers.
+Results = tuple[Plan, list[jax.Array], list[jax.Array]]
 
-    def forward(call: Call, arrays: list[jax.Array]) -> tuple[Plan, list[jax.Array], list[jax.Array]]:
+
+def forward_programs(fn: Callable[..., Any]) -> Callable[[Call, list[jax.Array]], Results]:
+    """Runs a call of `fn`, keeping the programs of the most recent kinds of call.
+
+    One `jit` would keep every program that it ever compiled, until the process ran out of memory maps.
+    """
+
+    @functools.lru_cache(maxsize=PROGRAMS_KEPT)
+    def program(call: Call, shapes: tuple[tuple[int, ...], ...]) -> Callable[[list[jax.Array]], Results]:
+        return _forward_program(fn, call)
+
+    return lambda call, arrays: program(call, tuple(array.shape for array in arrays))(arrays)
+
+
+def _forward_program(fn: Callable[..., Any], call: Call) -> Callable[[list[jax.Array]], Results]:
+    plans: list[Plan] = []
+
+    def forward(arrays: list[jax.Array]) -> tuple[_PlanNumber, list[jax.Array], list[jax.Array]]:
         if any(call.needs_gradient):
-            return _differentiate(fn, call, arrays)
-        outputs, structure = _flatten_outputs(call.apply(fn, arrays))
-        return Plan(structure), outputs, []
+            plan, outputs, buffers = _differentiate(fn, call, arrays)
+        else:
+            outputs, structure = _flatten_outputs(call.apply(fn, arrays))
+            plan, buffers = Plan(structure), []
+        plans.append(plan)
+        return _PlanNumber(len(plans) - 1), outputs, buffers
 
-    forward.__name__ = getattr(fn, "__name__", "bridged")
-    # The program waits for PyTorch's stream through its arguments, so none may be dropped.
-    return jax.jit(forward, static_argnums=0, keep_unused=True)
+    def run(arrays: list[jax.Array]) -> Results:
+        number, outputs, buffers = jitted(arrays)
+        return plans[number], outputs, buffers
+
+    jitted = _jit(forward, getattr(fn, "__name__", "bridged"))
+    return run
+
+
+def _jit(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """`jax.jit` of a program that waits for PyTorch's stream through the arrays in its last argument.
+
+    So they may not all be dropped as unused. `keep_unused=True` would see to that, but JAX never frees such a program.
+    """
+
+    def program(*args: Any) -> Any:
+        closed, types = jax.make_jaxpr(fn, return_shape=True)(*args)
+        _, used = partial_eval.dce_jaxpr(closed.jaxpr, True)
+        waited_for = jax.tree.leaves(args[-1])
+        if not any(array.size and is_used for array, is_used in zip(waited_for[::-1], used[::-1], strict=False)):
+            # Only here, because it slows every launch.
+            jax.lax.dce_sink(waited_for)
+        return jax.tree.structure(types).unflatten(core.jaxpr_as_fun(closed)(*jax.tree.leaves(args)))
+
+    program.__name__ = name
+    return jax.jit(program)
 
 
 def _flatten_outputs(result: Any) -> tuple[list[jax.Array], Any]:
@@ -71,9 +122,7 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _differentiate(
-    fn: Callable[..., Any], call: Call, arrays: list[jax.Array]
-) -> tuple[Plan, list[jax.Array], list[jax.Array]]:
+def _differentiate(fn: Callable[..., Any], call: Call, arrays: list[jax.Array]) -> Results:
     output_structures = []
 
     def outputs_and_pullback(arrays: list[jax.Array]) -> tuple[list[jax.Array], Any]:
@@ -113,4 +162,4 @@ def _differentiate(
         ]
         return [gradient.conj() for gradient in pullback(given)]
 
-    return Plan(output_structures[0], saved, jax.jit(backward, keep_unused=True)), results[:count], buffers
+    return Plan(output_structures[0], saved, _jit(backward, "backward")), results[:count], buffers

@@ -1,5 +1,6 @@
-"""The norm, rotary, activation and MLP ops, on tensors. Arguments are those of `pallas_kernels`."""
+"""The norm, activation and MLP ops, on tensors. Arguments are those of `pallas_kernels`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,48 +8,19 @@ import jax.numpy as jnp
 from torch import Tensor
 
 import pallas_kernels
-from interop.bridge.autograd import autocast, torch_function
+from interop.bridge.autograd import autocast
+from interop.nn.buckets import tokenwise
 
-rms_norm = torch_function(pallas_kernels.rms_norm)
-add_rms_norm = torch_function(pallas_kernels.add_rms_norm)
-swiglu = torch_function(pallas_kernels.swiglu)
-geglu = torch_function(pallas_kernels.geglu)
-relu2 = torch_function(pallas_kernels.relu2)
+# A row of zeros has no norm at `eps=0`.
+rms_norm = tokenwise(pallas_kernels.rms_norm, x=1)
+add_rms_norm = tokenwise(pallas_kernels.add_rms_norm, x=1, residual=0)
+swiglu = tokenwise(pallas_kernels.swiglu, gate=0, up=0)
+geglu = tokenwise(pallas_kernels.geglu, gate=0, up=0)
+relu2 = tokenwise(pallas_kernels.relu2, x=0)
 
-_rope = torch_function(pallas_kernels.rope)
-_apply_rotary_pos_emb = torch_function(pallas_kernels.apply_rotary_pos_emb)
-_swiglu_linear = torch_function(pallas_kernels.swiglu_linear)
-_gated_mlp = torch_function(pallas_kernels.gated_mlp)
-_tiled_gated_mlp = torch_function(pallas_kernels.tiled_gated_mlp)
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, head_axis: int = -2, **options: Any) -> Tensor:
-    """`pallas_kernels.rope`. The tables get no gradient."""
-    if _heads_lie_inside(head_axis, cos, x):
-        return _rope(x.transpose(1, 2), cos.detach(), sin.detach(), head_axis=2, **options).transpose(1, 2)
-    return _rope(x, cos.detach(), sin.detach(), head_axis=head_axis, **options)
-
-
-def apply_rotary_pos_emb(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """Takes the place of transformers' function of this name. The tables get no gradient."""
-    tables = cos.detach(), sin.detach()
-    if _heads_lie_inside(unsqueeze_dim, cos, q, k):
-        q, k = _apply_rotary_pos_emb(q.transpose(1, 2), k.transpose(1, 2), *tables, unsqueeze_dim=2, **options)
-        return q.transpose(1, 2), k.transpose(1, 2)
-    return _apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=unsqueeze_dim, **options)
-
-
-def _heads_lie_inside(head_axis: int, table: Tensor, *tensors: Tensor) -> bool:
-    """Attention layers make `[batch, heads, sequence, head_dim]` as a transposed view. Working on the memory's own
-    order spares a pass over it."""
-    return (
-        head_axis in (1, -3)
-        and table.ndim < 4
-        and all(t.ndim == 4 and t.transpose(1, 2).is_contiguous() for t in tensors)
-    )
-
+_swiglu_linear = tokenwise(pallas_kernels.swiglu_linear, gate=0, up=0)
+_gated_mlp = tokenwise(pallas_kernels.gated_mlp, x=0)
+_tiled_gated_mlp = tokenwise(pallas_kernels.tiled_gated_mlp, x=0)
 
 # Products run in the activations' dtype, so under autocast only those are cast here.
 
@@ -81,7 +53,7 @@ def tiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, num_s
     return _tiled_linear(autocast(x), weight, bias, num_shards=num_shards)
 
 
-@torch_function
+@functools.partial(tokenwise, x=0)
 def _tiled_linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, **options: Any) -> jax.Array:
     def linear(piece: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
         out = jnp.einsum("...i,oi->...o", piece, weight.astype(piece.dtype))

@@ -11,10 +11,14 @@ from torch import Tensor, nn
 
 import pallas_kernels
 from interop.bridge import exchange
-from interop.bridge.autograd import autocast, torch_function
+from interop.bridge.autograd import autocast
+from interop.nn.buckets import tokenwise
 
-_cross_entropy = torch_function(pallas_kernels.cross_entropy)
-_fused_linear_cross_entropy = torch_function(pallas_kernels.fused_linear_cross_entropy)
+_IGNORED_TOKENS: dict[str, Any] = {"labels": lambda arguments: arguments.get("ignore_index", -100), "token_weights": 0}
+_cross_entropy = tokenwise(pallas_kernels.cross_entropy, logits=0, **_IGNORED_TOKENS)
+_fused_linear_cross_entropy = tokenwise(
+    pallas_kernels.fused_linear_cross_entropy, x=0, adapter_ids=0, **_IGNORED_TOKENS
+)
 
 _CONSTANT_TENSORS = ("ce_weight", "token_weights")
 _LOGIT_OPTIONS = frozenset(list(inspect.signature(pallas_kernels.cross_entropy).parameters)[2:])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from interop import torch_function
-from interop.bridge import exchange
+from interop.bridge import exchange, programs
 
 
 def jax_layer(x, weight):
@@ -298,3 +298,9 @@ def test_misuse_names_the_remedy(randn):
         layer(x, weight.to("meta"))
     with pytest.raises(TypeError, match="at least one tensor"):
         layer(1.0, 2.0)
+
+
+@pytest.mark.parametrize(("fn", "kept"), [(lambda x, y: 2 * x, 1), (lambda x, y: jnp.ones(2), 2)])
+def test_a_program_keeps_an_argument_through_which_to_wait_for_pytorch(fn, kept):
+    lowered = programs._jit(lambda arrays: fn(*arrays), "program").lower([jnp.ones(2)] * 2)
+    assert len(jax.tree.leaves(lowered.compile().input_shardings)) == kept

@@ -1,0 +1,76 @@
+"""Rounds the number of tokens up, so that batches of every length share a few compiled programs."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from interop.bridge.autograd import torch_function
+
+# The kernels multiply tiles of this many tokens, so finer steps would save no work.
+_TILE = 128
+_BUCKETS_IN_A_DOUBLING = 8
+
+
+def bucket(tokens: int) -> int:
+    """The count that `tokens` runs as: a power of two up to 128, and from 1024 on at most an eighth more."""
+    if tokens <= 1:
+        return tokens
+    power_above = 1 << (tokens - 1).bit_length()
+    step = max(min(power_above, _TILE), power_above // (2 * _BUCKETS_IN_A_DOUBLING))
+    return tokens + -tokens % step
+
+
+def tokenwise(
+    jax_fn: Callable[..., Any], *, feature_axes: int = 1, **fills: float | Callable[[dict[str, Any]], float]
+) -> Callable[..., Any]:
+    """`torch_function` for an op that treats each token alone, padded to a bucket of tokens.
+
+    The padding is cut off every result but a scalar, so it gets cotangents of zero. It then adds nothing to a weight's
+    gradient, as long as the op is finite on it.
+
+    Args:
+      jax_fn: Its first argument has the tokens' axes, and then `feature_axes` others.
+      feature_axes: See above.
+      **fills: For each argument that starts with the tokens' axes, what to pad it with, or a function from the call's
+        arguments to that.
+    """
+    bridged, signature = torch_function(jax_fn), inspect.signature(jax_fn)
+    first = next(iter(signature.parameters))
+
+    def bucketed(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get(first)
+        tokens = x.shape[:-feature_axes] if _is_dense(x) else ()
+        count = math.prod(tokens)
+        if bucket(count) == count:
+            return bridged(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        given = {name: value for name in fills if (value := call.arguments.get(name)) is not None}
+        # Arguments that do not fit go to the op as they came, so that its error shows the caller's own shapes.
+        if all(_is_dense(value) and value.shape[: len(tokens)] == tokens for value in given.values()):
+            for name, value in given.items():
+                rows, fill = value.flatten(0, len(tokens) - 1), fills[name]
+                call.arguments[name] = padded(rows, 0, fill(call.arguments) if callable(fill) else fill)
+            with contextlib.suppress(ValueError):
+                results = bridged(*call.args, **call.kwargs)
+                return jax.tree.map(lambda out: out[:count].unflatten(0, tokens) if out.ndim else out, results)
+        return bridged(*args, **kwargs)
+
+    return torch.compiler.disable(functools.wraps(bridged)(bucketed))
+
+
+def padded(tensor: Tensor, axis: int, fill: float = 0) -> Tensor:
+    """`tensor` with `axis` lengthened to its bucket. The gradient of `cat` is a view, where that of `pad` is a copy."""
+    shape = list(tensor.shape)
+    shape[axis] = bucket(shape[axis]) - shape[axis]
+    return torch.cat([tensor, tensor.new_full(shape, fill)], axis) if shape[axis] else tensor
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
