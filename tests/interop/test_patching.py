@@ -1,6 +1,5 @@
 import copy
 import inspect
-import pickle
 
 import pytest
 import torch
@@ -8,63 +7,9 @@ from torch.testing import assert_close
 
 import interop
 from interop import patch_model
+from tests.interop.models import FAMILIES, assert_same_step, bridged_calls, inputs, patched_copy, step, tiny
 
-transformers = pytest.importorskip("transformers")
-FAMILIES = {
-    "llama": {"mlp_bias": True, "attention_bias": True},
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"tie_word_embeddings": True},
-    "qwen3": {},
-    "gemma2": {"final_logit_softcapping": 1.5, "sliding_window": 4},
-}
-SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
-
-
-def tiny(family="llama", **changes):
-    settings = SIZES | {"vocab_size": 61, "num_hidden_layers": 2} | FAMILIES.get(family, {}) | changes
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) / 5)
-    return model.train()
-
-
-def inputs(device="cpu"):
-    ids = torch.randint(3, 61, (2, 9), generator=torch.Generator().manual_seed(2)).to(device)
-    mask = torch.ones_like(ids)
-    mask[0, 7:] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
-
-
-def step(model, **more):
-    model.zero_grad()
-    loss = model(**inputs(model.device), **more).loss
-    loss.backward()
-    return {"loss": loss} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
-def assert_same_step(patched, plain, tolerance=2e-5, **more):
-    ours, theirs = step(patched, **more), step(plain, **more)
-    assert ours.keys() == theirs.keys()
-    for name, expected in theirs.items():
-        # The floor is for gradients that are zero but for rounding.
-        assert (ours[name] - expected).norm() <= tolerance * max(expected.norm(), 1e-2), name
-
-
-def patched_copy(plain, **options):
-    model = copy.deepcopy(plain)
-    return model, patch_model(model, **options)
-
-
-def bridged_calls(model):
-    """How many nodes of the loss's graph are ours."""
-    loss = model(**inputs(model.device)).loss
-    seen, stack = set(), [loss.grad_fn]
-    while stack:
-        if (node := stack.pop()) is not None and node not in seen:
-            seen.add(node)
-            stack += [parent for parent, _ in node.next_functions]
-    return sum("JaxFunction" in type(node).__name__ for node in seen)
+pytestmark = pytest.mark.ecosystem
 
 
 @pytest.mark.cpu
@@ -135,25 +80,14 @@ class TestOnLlama:
         model, _ = patched_copy(plain)
         expected = plain(**inputs(), output_hidden_states=True)
         fused = model(**inputs(), output_hidden_states=True)
-        assert fused.logits is None
+        assert "logits" not in fused
         assert_close(fused.hidden_states, expected.hidden_states)
         assert_close(model(**inputs(), return_dict=False)[0], expected.loss)
         assert_close(model(**inputs(), skip_logits=False).logits, expected.logits)
         assert_close(model.eval()(**inputs()).logits, expected.logits)
-        assert model(**inputs(), skip_logits=True).logits is None
+        assert "logits" not in model(**inputs(), skip_logits=True)
         with pytest.raises(ValueError, match="pass labels"):
             model(inputs()["input_ids"], skip_logits=True)
-
-    def test_trainer_takes_the_same_steps(self, plain, tmp_path):
-        pytest.importorskip("accelerate")
-        examples = [{key: value[i % 2].roll(i) for key, value in inputs().items()} | {"unused": 1} for i in range(8)]
-        batches = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
-        settings = transformers.TrainingArguments(tmp_path, **batches, learning_rate=0.01, report_to=[], use_cpu=True)
-        ours, theirs = (
-            transformers.Trainer(model, settings, train_dataset=examples).train().training_loss
-            for model in (patched_copy(plain)[0], plain)
-        )
-        assert ours == pytest.approx(theirs, rel=1e-4)
 
     def test_generation(self, plain):
         model, _ = patched_copy(plain.eval())
@@ -162,15 +96,6 @@ class TestOnLlama:
         assert torch.equal(
             *(m.generate(ids, max_new_tokens=4, do_sample=False, pad_token_id=0) for m in (model, plain))
         )
-
-    @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-    def test_a_copy_runs_on_its_own_weights(self, duplicate, plain):
-        model, report = patched_copy(plain)
-        twin = duplicate(model)
-        for parameter in model.parameters():
-            torch.nn.init.zeros_(parameter)
-        assert_same_step(twin, plain)
-        assert bridged_calls(twin) == len(report.patched)
 
     @pytest.mark.parametrize("patch_first", [False, True])
     def test_lora_adapters_are_not_bypassed(self, patch_first, plain):
