@@ -45,7 +45,8 @@ def rope_tables(
     scaling = scaling or {"rope_type": "default"}
     scheme = _SCHEMES[scaling.get("rope_type", scaling.get("type"))]
     frequencies = torch.tensor([theta ** (-i / rotary_dim) for i in range(0, rotary_dim, 2)], dtype=torch.float64)
-    frequencies, magnitude = scheme(frequencies, theta, scaling)
+    length = int(positions.max()) + 1 if positions.numel() else 0
+    frequencies, magnitude = scheme(frequencies, theta, {**scaling, "length": length})
     angles = positions.double().unsqueeze(-1) * frequencies.repeat(2).to(positions.device)
     return (magnitude * angles.cos()).float(), (magnitude * angles.sin()).float()
 
@@ -71,9 +72,31 @@ def _yarn(frequencies: Tensor, theta: float, scaling: Mapping[str, Any]) -> tupl
     return torch.lerp(frequencies, frequencies / factor, ramp), scaling.get("attention_factor") or above / below
 
 
+def _dynamic(frequencies: Tensor, theta: float, scaling: Mapping[str, Any]) -> tuple[Tensor, float]:
+    width, factor = 2 * len(frequencies), scaling["factor"]
+    stretch = factor * max(scaling["length"] / scaling["max_position_embeddings"], 1) - (factor - 1)
+    base = theta * stretch ** (width / max(width - 2, 1))
+    return base ** -(torch.arange(0, width, 2, dtype=torch.float64) / width), 1.0
+
+
+def _longrope(frequencies: Tensor, theta: float, scaling: Mapping[str, Any]) -> tuple[Tensor, float]:
+    context = scaling["original_max_position_embeddings"]
+    factors = frequencies.new_tensor(scaling["long_factor" if scaling["length"] > context else "short_factor"])
+    magnitude = scaling.get("attention_factor") or math.sqrt(1 + math.log(max(scaling["factor"], 1), context))
+    return frequencies / factors, magnitude
+
+
+def _proportional(frequencies: Tensor, theta: float, scaling: Mapping[str, Any]) -> tuple[Tensor, float]:
+    turning = torch.arange(len(frequencies)) < int(scaling.get("partial_rotary_factor", 1) * len(frequencies))
+    return frequencies * turning / scaling.get("factor", 1), 1.0
+
+
 _SCHEMES: dict[str, Any] = {
     "default": lambda frequencies, theta, scaling: (frequencies, 1.0),
     "linear": lambda frequencies, theta, scaling: (frequencies / scaling["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
+    "dynamic": _dynamic,
+    "longrope": _longrope,
+    "proportional": _proportional,
 }

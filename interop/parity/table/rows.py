@@ -191,6 +191,9 @@ _SCALINGS = [
     {"rope_type": "linear", "factor": 8.0},
     {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_CONTEXT},
     {"rope_type": "yarn", **_CONTEXT},
+    {"rope_type": "dynamic", "factor": 8.0, "max_position_embeddings": 64},
+    {"rope_type": "longrope", "short_factor": [1.5] * (HEAD // 2), "long_factor": [4.0] * (HEAD // 2), **_CONTEXT},
+    {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.25},
 ]
 _KERNELS = ("gate_kernel", "up_kernel", "down_kernel")
 

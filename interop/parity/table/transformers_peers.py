@@ -43,7 +43,8 @@ def rope_tables(
     positions: Tensor, rotary_dim: int, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
 ) -> Any:
     parameters = {"rope_type": "default", "rope_theta": theta, **(scaling or {})}
-    length = parameters.get("original_max_position_embeddings", 2048) * parameters.get("factor", 1)
+    stretched = parameters.get("original_max_position_embeddings", 2048) * parameters.get("factor", 1)
+    length = parameters.pop("max_position_embeddings", stretched)
     config = LlamaConfig(head_dim=rotary_dim, rope_parameters=parameters, max_position_embeddings=int(length))
     return modeling_llama.LlamaRotaryEmbedding(config).to(positions.device)(positions.float(), positions)
 
