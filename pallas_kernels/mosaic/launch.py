@@ -34,8 +34,10 @@ def launch_in_place(body: Callable[..., None], read: Any, overwrite: Any, **kern
     read, overwrite = lax.optimization_barrier((read, overwrite))
     buffers = jax.tree.map(_writable, overwrite)
     outputs = launch(body, read, buffers, **kernel_options)
-    # One for each result: XLA would hand a joint barrier the kernel's whole tuple, and warn of that.
-    return jax.tree.map(lax.optimization_barrier, vary((jax.tree.map(jax.freeze, buffers), outputs), axes))
+    written, tree = jax.tree.flatten(jax.tree.map(jax.freeze, buffers))
+    # Given them in the kernel's own order, XLA would hand the barrier the kernel's whole tuple, and warn of that.
+    backwards, outputs = lax.optimization_barrier(vary((written[::-1], outputs), axes))
+    return jax.tree.unflatten(tree, backwards[::-1]), outputs
 
 
 def _writable(array: jax.Array) -> jax.Ref:
