@@ -15,10 +15,11 @@ _GELU_CUBIC = 0.044715
 # A minimax fit in 1 / (1 + scale * a), with a relative error of 9e-07 up to a = 14, where the density underflows.
 _MILLS_SCALE = 0.36
 _MILLS_COEFFICIENTS = (0.360235447, 0.355367132, 0.350244451, 0.0664943431, 0.453663773, -0.45066125, 0.117969491)
-# The product of two such factors is still a normal number.
+# Below this, f(gate) is gate / 2, and the product may be too small to give up back.
 _LEAST_GATE = 2.0**-63
-# Keeps the reciprocal of a value that underflowed finite.
-_LEAST_VALUE = 2.0**-100
+# Brings an up between 2^-32 and 2^31 below `_LEAST_GATE`, as a normal number.
+_UP_SCALE = 2.0**-94
+_LEAST_NORMAL = 2.0**-126
 
 
 def activate(activation: Activation, a: jax.Array) -> jax.Array:
@@ -59,20 +60,23 @@ def gated_gradients(
     return dh * up * slope, dh * value, value * up
 
 
-def away_from_zero(gate: jax.Array) -> jax.Array:
-    """The gate, changed by at most 2^-62, so that f(gate) * up does not lose up. It suits bfloat16's range."""
-    return jnp.where(jnp.abs(gate) < _LEAST_GATE, _LEAST_GATE, gate)
+def saved_factor(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """What to keep beside h = f(gate) * up, in bfloat16's range: the gate, or where that is about zero, a tiny up."""
+    return jnp.where(jnp.abs(gate) < _LEAST_GATE, up * _UP_SCALE, gate)
 
 
 def gradients_from_product(
-    activation: Activation, gate: jax.Array, h: jax.Array, dh: jax.Array
+    activation: Activation, saved: jax.Array, h: jax.Array, dh: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """(dgate, dup) for h = f(gate) * up, where the gate is `away_from_zero`."""
-    value, slope = value_and_slope(activation, gate)
-    # Far down the negative tail, where the addend starts to count, the slope is as small as it is.
-    inverse = _reciprocal(jnp.abs(value) + _LEAST_VALUE)
-    up = (h * inverse) * (value * inverse)
-    return dh * up * slope, dh * value
+    """(dgate, dup), from h and its `saved_factor`."""
+    # A tiny up has the slope of the gate that it stands in for.
+    value, slope = value_and_slope(activation, saved)
+    holds_up = jnp.abs(saved) < _LEAST_GATE
+    known = jnp.where(holds_up, saved * (1 / _UP_SCALE), value)
+    # Where the value underflows, far down the negative tail, so does the slope.
+    inverse = _reciprocal(jnp.maximum(jnp.abs(known), _LEAST_NORMAL))
+    other = (h * inverse) * (known * inverse)
+    return dh * jnp.where(holds_up, known, other) * slope, dh * jnp.where(holds_up, other, known)
 
 
 def _sigmoid(a: jax.Array) -> jax.Array:

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import device
-from pallas_kernels.mosaic.matmul import Window, matmul
+from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.matmul.order import Window
 from tests.support.offline import compile_offline
 
 BF16 = jnp.bfloat16

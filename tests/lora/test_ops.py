@@ -51,7 +51,8 @@ def test_gated_mlp_with_any_layers_adapted_or_frozen(ranks, count, frozen):
     ("dtype", "layout", "ranks", "count", "frozen"),
     [
         ("bfloat16", "IO", (4, 16, 3), None, ["kernel"]),
-        pytest.param("float16", "OI", (16, 8, 24), 3, [], marks=pytest.mark.gpu),
+        pytest.param("bfloat16", "OI", (None, 8, 24), 3, [], marks=pytest.mark.exhaustive),
+        pytest.param("float16", "OI", (16, 8, 24), 3, [], marks=pytest.mark.exhaustive),
     ],
 )
 def test_gated_mlp_through_the_kernels(mosaic, dtype, layout, ranks, count, frozen):

@@ -22,9 +22,9 @@ BF16 = jnp.bfloat16
         (pk.gated_mlp, (4099, 576, 1536), "silu", "IO", False),
         (pk.gated_mlp, (1001, 896, 4864), "gelu_tanh", "OI", True),
         (pk.gated_mlp, (300, 3584, 18944), "silu", "IO", False),
-        (functools.partial(pk.gated_mlp, save_product=True), (4099, 2048, 1536), "silu", "IO", False),
-        (functools.partial(pk.gated_mlp, save_product=True), (1001, 896, 4864), "gelu_tanh", "OI", True),
-        (functools.partial(pk.gated_mlp, save_product=True), (520, 576, 1536), "gelu_exact", "IO", True),
+        (functools.partial(pk.gated_mlp, save_product=False), (4099, 2048, 1536), "silu", "IO", False),
+        (functools.partial(pk.gated_mlp, save_product=False), (1001, 896, 4864), "gelu_tanh", "OI", True),
+        (pk.gated_mlp, (520, 576, 1536), "gelu_exact", "IO", True),
         (functools.partial(pk.tiled_gated_mlp, num_shards=4), (4099, 896, 4864), "silu", "OI", True),
     ],
 )

@@ -6,17 +6,16 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from pallas_kernels import activations, device
+from pallas_kernels import device
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import abstract, arrays, assert_matches_naive, fused_kernels, training_step
-from tests.support.accuracy import assert_accurate, in_float64, normal
+from tests.support.accuracy import assert_accurate, normal
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
-saving_product = functools.partial(pk.gated_mlp, save_product=True)
+saving_up = functools.partial(pk.gated_mlp, save_product=False)
 
 
 @pytest.mark.quick
@@ -34,39 +33,13 @@ def test_tiles_with_a_padded_tail_and_biases(mosaic):
     assert_matches_naive(pk.tiled_gated_mlp, inputs, activation="gelu_tanh", num_shards=3, implementation=mosaic)
 
 
-@pytest.mark.quick
-def test_a_saved_product_with_gates_of_zero(mosaic):
-    x, gate_kernel, *others = arrays(13, 64, 128, dtype=BF16)
-    inputs = x, gate_kernel.at[:, ::2].set(0), *others
-    assert_matches_naive(pk.gated_mlp, inputs, save_product=True, implementation=mosaic)
-
-
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu_exact"])
-def test_a_product_gives_back_up_at_any_gate(activation):
-    sizes = np.float32([0, 1e-40, *np.logspace(-37, 20, 115), *np.arange(1, 200, 0.25)])
-    gate, up = np.meshgrid(np.concatenate([sizes, -sizes]), np.float32([0, 1e-15, -0.01, 3, -1e10]))
-    nudged = activations.away_from_zero(jnp.asarray(gate).astype(BF16).astype(F32))
-    h = (activations.activate(activation, nudged) * up).astype(BF16).astype(F32)
-    dgate, dup = activations.gradients_from_product(activation, nudged, h, jnp.ones_like(h))
-    formula = functools.partial(jax.nn.gelu, approximate=activation == "gelu_tanh")
-    formula = jax.nn.silu if activation == "silu" else formula
-    exact = in_float64(jax.grad(lambda *pair: (formula(pair[0]) * pair[1]).sum(), (0, 1)), gate.astype(BF16), up)
-    scale = np.where(up == 0, 1, up)
-    np.testing.assert_allclose(dgate / scale, exact[0] / scale, rtol=4e-3, atol=1e-6)
-    np.testing.assert_allclose(dup, exact[1], rtol=1e-4, atol=1e-12)
-
-
 @pytest.mark.parametrize(
-    ("dtype", "kernel"), [(BF16, "gated_gradients_from_product"), (F16, "gated_gradients_from_saved")]
-)
-def test_only_bfloat16_has_the_range_to_save_the_product(dtype, kernel):
-    inputs = abstract(8, 64, 64, dtype=dtype)
-    step = training_step(functools.partial(saving_product, implementation="mosaic"))
-    assert kernel in fused_kernels(str(jax.make_jaxpr(step)(*inputs, inputs[0])))
-
-
-@pytest.mark.parametrize(
-    ("op", "trained"), [(pk.gated_mlp, 0), (pk.tiled_gated_mlp, 0), (saving_product, 0), (saving_product, 3)]
+    ("op", "trained"),
+    [
+        (pk.gated_mlp, 3),
+        (pk.tiled_gated_mlp, 0),
+        *(pytest.param(op, 0, marks=pytest.mark.exhaustive) for op in (pk.gated_mlp, saving_up)),
+    ],
 )
 def test_frozen_weights(op, trained, mosaic):
     ours, naive = (

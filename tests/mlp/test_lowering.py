@@ -21,7 +21,7 @@ plain, tiled = (functools.partial(op, implementation="mosaic") for op in (pk.gat
 def test_real_models_take_the_fused_kernels_at_any_token_count(tokens, hidden, intermediate):
     inputs = abstract(tokens, hidden, intermediate)
     text = lower_for_h100(training_step(plain), *inputs, inputs[0])
-    assert fused_kernels(text) == {"gated_product", "gated_gradients_from_saved"}
+    assert fused_kernels(text) == {"gated_product", "gated_gradients_from_product"}
 
 
 @pytest.mark.parametrize(("save_product", "limit_mib"), [(False, 1440), (True, 960)])

@@ -1,6 +1,7 @@
 """The gated MLP's activation and its derivative, as epilogues of the products that feed them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,7 +10,8 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import activations
 from pallas_kernels.activations import Activation
-from pallas_kernels.mosaic.matmul import TILE_COLUMNS, Operands, matmul
+from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS, Operands
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile
 
 # Token counts are multiples of this.
@@ -48,15 +50,14 @@ def obstacle(dtype: DTypeLike, tokens: int, widths: Sequence[int]) -> str | None
 def gated_product(
     activation: Activation, x: jax.Array, layers: GateAndUp, *, keep: Kept, extra: Operands | None = None
 ) -> list[jax.Array]:
-    """h, then what `keep` names. A gate that is kept alone is one for `gradients_from_product`."""
+    """h, then what `keep` names. A gate that is kept alone is an `activations.saved_factor`."""
     count = {"nothing": 0, "gate": 1, "gate and up": 2}[keep]
 
     def epilogue(tile: Tile, biases: Any, _: Any, outputs: list[Ref]) -> None:
         for left, products in tile.strips():
             gate, up = _add_biases(tile, left, products, biases)
-            if keep == "gate":
-                gate = activations.away_from_zero(gate)
-            for output, strip in zip(outputs[1:], (gate, up), strict=False):
+            kept = [activations.saved_factor(gate, up)] if keep == "gate" else [gate, up]
+            for output, strip in zip(outputs[1:], kept, strict=False):
                 tile.store(output, left, strip)
             tile.store(outputs[0], left, activations.activate(activation, gate) * up)
 
@@ -77,28 +78,30 @@ def gradients_from_saved(
     dy: jax.Array,
     down_kernel: jax.Array,
     gate: jax.Array,
-    up: jax.Array,
+    other: jax.Array,
     *,
     transposed: bool,
+    from_product: bool,
     with_product: bool,
-    extra: Operands | None = None,
+    extra: Operands | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """(dgate, dup, h), the first two in the buffers of `gate` and `up`. dh never leaves the registers.
+    """(dgate, dup, h), the first two in the buffers of `gate` and `other`. dh never leaves the registers.
 
-    `down_kernel` is `[intermediate, out]`, or the reverse if `transposed`.
+    `other` is up, or h if `from_product`. `down_kernel` is `[intermediate, out]`, or the reverse if `transposed`.
     """
+    formula = partial(activations.gradients_from_product if from_product else activations.gated_gradients, activation)
 
     def epilogue(tile: Tile, _: Any, saved: tuple[Ref, Ref], h: Ref | None) -> None:
-        for left, (dh, gate, up) in tile.strips():
-            _store_gradients(activation, tile, left, (gate, up, dh), (*saved, h))
+        for left, (dh, *streamed) in tile.strips():
+            _store_gradients(formula, tile, left, (*streamed, dh), (*saved, h))
 
     (dgate, dup), h = matmul(
         epilogue,
         dy,
         [down_kernel],
-        name="gated_gradients_from_saved",
+        name="gated_gradients_from_product" if from_product else "gated_gradients_from_saved",
         extra=extra,
-        overwrite=(gate, up),
+        overwrite=(gate, other),
         streamed=lambda _, saved: saved,
         out_type=jax.ShapeDtypeStruct(gate.shape, gate.dtype) if with_product else None,
         rhs_transposed=not transposed,
@@ -106,37 +109,16 @@ def gradients_from_saved(
     return dgate, dup, h
 
 
-def gradients_from_product(
-    activation: Activation, dy: jax.Array, down_kernel: jax.Array, gate: jax.Array, h: jax.Array, *, transposed: bool
-) -> tuple[jax.Array, jax.Array]:
-    """(dgate, dup), in the buffers of `gate` and `h`. Otherwise like `gradients_from_saved`."""
-
-    def epilogue(tile: Tile, _: Any, saved: tuple[Ref, Ref], __: Any) -> None:
-        for left, (dh, *streamed) in tile.strips():
-            gate, h = (strip.astype(jnp.float32) for strip in streamed)
-            for target, strip in zip(saved, activations.gradients_from_product(activation, gate, h, dh), strict=True):
-                tile.store(target, left, strip)
-
-    return matmul(
-        epilogue,
-        dy,
-        [down_kernel],
-        name="gated_gradients_from_product",
-        overwrite=(gate, h),
-        streamed=lambda _, saved: saved,
-        rhs_transposed=not transposed,
-    )[0]
-
-
 def gradients_from_input(
     activation: Activation, x: jax.Array, layers: GateAndUp, dh: jax.Array, *, with_product: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """(dgate, dup, h), the first in the buffer of `dh`. Gate and up are recomputed, and never leave the registers."""
+    formula = partial(activations.gated_gradients, activation)
 
     def epilogue(tile: Tile, biases: Any, dh_then_dgate: Ref, outputs: tuple[Ref, Ref | None]) -> None:
         for left, (*products, dh) in tile.strips():
             gate, up = _add_biases(tile, left, products, biases)
-            _store_gradients(activation, tile, left, (gate, up, dh), (dh_then_dgate, *outputs))
+            _store_gradients(formula, tile, left, (gate, up, dh), (dh_then_dgate, *outputs))
 
     like_dh = jax.ShapeDtypeStruct(dh.shape, dh.dtype)
     dgate, (dup, h) = matmul(
@@ -158,10 +140,7 @@ def _add_biases(tile: Tile, left: Index, products: Sequence[jax.Array], biases: 
     return [product if bias is None else product + tile.per_column(bias, left) for product, bias in pairs]
 
 
-def _store_gradients(
-    activation: Activation, tile: Tile, left: Index, gate_up_dh: Sequence[jax.Array], targets: Sequence[Ref | None]
-) -> None:
-    results = activations.gated_gradients(activation, *(strip.astype(jnp.float32) for strip in gate_up_dh))
-    for target, strip in zip(targets, results, strict=True):
+def _store_gradients(formula: Any, tile: Tile, left: Index, strips: Sequence[Any], targets: Sequence[Ref]) -> None:
+    for target, strip in zip(targets, formula(*(strip.astype(jnp.float32) for strip in strips)), strict=False):
         if target is not None:
             tile.store(target, left, strip)

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.mosaic.matmul import TILE_COLUMNS, TILE_ROWS, Window, matmul
+from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
+from pallas_kernels.mosaic.matmul.order import TILE_ROWS, Window
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile, across_strip, strip_columns
 
 __all__ = ["TILE_COLUMNS", "TILE_ROWS"]

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.ops.checks import float_array, require_shape
+from pallas_kernels.ops.mlp.low_rank import select
 
 NO_ADAPTER = -1
 
@@ -102,13 +103,6 @@ def side_by_side(stack: Stack, ids: jax.Array | None, token_shape: tuple[int, ..
 def stray_tokens(ids: jax.Array | None, stack: Stack, token_shape: tuple[int, ...]) -> jax.Array | None:
     """`[tokens, 1]`: whether the token's id is out of range."""
     return None if ids is None else _per_token((ids < NO_ADAPTER) | (ids >= len(stack.a)), token_shape)
-
-
-def select(columns: jax.Array, keep: jax.Array | None, stray: jax.Array | None = None) -> jax.Array:
-    """Zeros the columns of other tokens' adapters. A stray token gets NaN, which the second product spreads."""
-    if keep is None:
-        return columns
-    return jnp.where(keep, columns, 0 if stray is None else jnp.where(stray, jnp.nan, 0).astype(columns.dtype))
 
 
 def rank_features(tokens: jax.Array, stack: Stack, ids: jax.Array | None, shape: tuple[int, ...]) -> tuple:

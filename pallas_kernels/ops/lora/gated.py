@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.activations import Activation
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.ops.lora import adapters, block
+from pallas_kernels.ops import checks
+from pallas_kernels.ops.lora import adapters
 from pallas_kernels.ops.lora.adapters import LowRank, Stack
-from pallas_kernels.ops.mlp import arguments
+from pallas_kernels.ops.mlp import arguments, gated
 from pallas_kernels.ops.mlp.arguments import Weights
-from pallas_kernels.ops.mlp.plan import make_plan
+from pallas_kernels.ops.mlp.low_rank import Terms, select
 from pallas_kernels.ops.mlp.products import KernelLayout
 from pallas_kernels.sharding import run_on_shards
 from pallas_kernels.varying import vary_together
@@ -39,6 +40,7 @@ def lora_gated_mlp(
     down_bias: ArrayLike | None = None,
     activation: Activation = "silu",
     kernel_layout: KernelLayout = "IO",
+    save_product: bool = True,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`gated_mlp`, with any of its three layers adapted as in `lora_linear`.
@@ -47,12 +49,12 @@ def lora_gated_mlp(
     equally long. Their ranks may differ. The other arguments are `gated_mlp`'s.
 
     The adapters' products run inside the layers' own, so no kernel is copied and the activation stays fused. The
-    backward pass keeps x, gate and up, and forms no gradient for a kernel that is not differentiated.
+    backward pass keeps what `gated_mlp`'s does, and forms no gradient for a kernel that is not differentiated.
     """
     x = arguments.check_features("x", x)
     given = gate_kernel, up_kernel, down_kernel, gate_bias, up_bias, down_bias
     weights = arguments.check_weights(x, given, kernel_layout)
-    arguments.check_activation(activation)
+    checks.require_activation(activation)
     transposed = kernel_layout == "OI"
     pairs = {"gate_": (gate_lora_a, gate_lora_b), "up_": (up_lora_a, up_lora_b), "down_": (down_lora_a, down_lora_b)}
     stacks = [
@@ -74,29 +76,22 @@ def lora_gated_mlp(
         keeps="... f, ... f",
         activation=activation,
         layout=kernel_layout,
+        save_product=gated.may_save_product(save_product, x, weights),
         implementation=implementation,
     )
 
 
-def _local(
-    x: jax.Array, *arrays: Any, activation: Activation, layout: KernelLayout, implementation: Implementation | None
-) -> jax.Array:
+def _local(x: jax.Array, *arrays: Any, **options: Any) -> jax.Array:
     shape = x.shape[:-1]
     tokens, *others, ids = vary_together((arguments.as_matrix(x), *arrays))
     weights = Weights(*others[:6])
     stacks = [None if a is None else Stack(a, b) for a, b in zip(others[6::2], others[7::2], strict=True)]
     gate, up, down = (None if stack is None else adapters.side_by_side(stack, ids, shape) for stack in stacks)
     stray = next((adapters.stray_tokens(ids, stack, shape) for stack in stacks if stack is not None), None)
-    plan = make_plan(_NAME, tokens, weights, activation, layout, implementation)
-
-    operands, keep = block.Adapters(), None
-    if gate is not None or up is not None:
-        features, gate_b, up_b = _input_side(tokens, (gate, up), stray)
-        operands = operands._replace(features=plan.pad(features), gate_b=gate_b, up_b=up_b)
+    terms = Terms() if gate is None and up is None else Terms(*_input_side(tokens, (gate, up), stray))
     if down is not None:
-        operands = operands._replace(down_a=down.a, down_b=down.b)
-        keep = jax.tree.map(plan.pad, (down.keep, stray))
-    y = block.run(plan, plan.pad(tokens), weights, operands, keep)[: len(tokens)]
+        terms = terms._replace(down_a=down.a, down_b=down.b, selection=(down.keep, stray))
+    y = gated.on_matrix(_NAME, tokens, weights, terms, **options)
     return y.reshape(*shape, y.shape[-1])
 
 
@@ -105,6 +100,6 @@ def _input_side(tokens: jax.Array, layers: Sequence[LowRank | None], stray: jax.
     present = [layer for layer in layers if layer is not None]
     a = jnp.concatenate([layer.a.astype(tokens.dtype) for layer in present], axis=1)
     keeps = [layer.keep for layer in present if layer.keep is not None]
-    features = adapters.select(tokens @ a, jnp.concatenate(keeps, axis=1) if keeps else None, stray)
+    features = select(tokens @ a, jnp.concatenate(keeps, axis=1) if keeps else None, stray)
     gate_b, up_b = (present[0].b[:0] if layer is None else layer.b for layer in layers)
     return [features, jnp.pad(gate_b, ((0, len(up_b)), (0, 0))), jnp.pad(up_b, ((len(gate_b), 0), (0, 0)))]

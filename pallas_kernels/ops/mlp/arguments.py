@@ -58,15 +58,6 @@ def check_weights(x: jax.Array, given: tuple[Any, ...], layout: KernelLayout) ->
     return Weights(gate_kernel, up_kernel, down_kernel, gate_bias, up_bias, down_bias)
 
 
-def check_activation(activation: object) -> None:
-    if activation == "gelu":
-        raise ValueError(
-            "activation='gelu' is ambiguous, since JAX means the tanh form by it and transformers the exact one; "
-            "pass 'gelu_tanh' or 'gelu_exact'."
-        )
-    require_choice("activation", activation, ("silu", "gelu_tanh", "gelu_exact"))
-
-
 def as_matrix(x: jax.Array) -> jax.Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 

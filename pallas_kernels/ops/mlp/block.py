@@ -1,21 +1,24 @@
-"""The forward and backward steps of a gated MLP on a matrix of tokens, which the plain and the tiled op share."""
+"""The forward and backward steps of a gated MLP on a matrix of tokens. The plain, tiled and LoRA ops share them."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
-from jax.custom_derivatives import CustomVJPPrimal, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
 from pallas_kernels.ops import activation as rows
 from pallas_kernels.ops.mlp import products
 from pallas_kernels.ops.mlp.arguments import Weights
-from pallas_kernels.ops.mlp.plan import Plan
+from pallas_kernels.ops.mlp.low_rank import NO_TERMS, Terms, as_depth, times
+from pallas_kernels.ops.mlp.strategy import MlpStrategy
 from pallas_kernels.ops.wanted import Wanted
 
 # dgate, dup and h. One that no wanted gradient needs may be None.
 Inner = tuple[Any, Any, Any]
+
+# The operands whose gradients are made from h.
+READ_PRODUCT = frozenset({"down_kernel", "down_a", "down_b"})
 
 
 def in_dtype(weights: Weights, dtype: DTypeLike) -> Weights:
@@ -24,104 +27,115 @@ def in_dtype(weights: Weights, dtype: DTypeLike) -> Weights:
     return weights._replace(gate_kernel=gate, up_kernel=up, down_kernel=down)
 
 
-def forward(plan: Plan, x: jax.Array, weights: Weights, *, keep: bool = False) -> list[jax.Array]:
-    """[y], or with `keep` [y, gate, up], where the plan may put h for up."""
-    h, *kept = _gated_product(plan, x, weights, keep)
-    if keep and plan.saves_product:
+def forward(
+    how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms = NO_TERMS, *, keep: bool = False
+) -> list[jax.Array]:
+    """[y], or with `keep` [y, gate, up], where the strategy may put h for up."""
+    h, *kept = _gated_product(how, x, weights, lora, keep)
+    if keep and how.saves_product:
         kept.append(h)
-    return [products.project(h, weights.down_kernel, weights.down_bias, plan.layout), *kept]
+    y = products.project(h, weights.down_kernel, weights.down_bias, how.layout)
+    if lora.down_a is not None:
+        y += times(lora.columns(products.twin(h, y)), lora.down_b)
+    return [y, *kept]
 
 
 def inner_from_saved(
-    plan: Plan, gate: jax.Array, up: jax.Array, dy: jax.Array, weights: Weights, wanted: Collection[str]
+    how: MlpStrategy, kept: list[jax.Array], dy: jax.Array, weights: Weights, lora: Terms, wanted: Collection[str]
 ) -> Inner:
-    """Writes dgate and dup over `gate` and `up`."""
-    if not reaches_gate_or_up(wanted):
-        return None, None, rows.product(plan.activation, plan.implementation, gate, up)
-    if plan.fused:
-        options: dict[str, Any] = {"transposed": plan.layout == "OI", "with_product": "down_kernel" in wanted}
-        return kernels.gradients_from_saved(plan.activation, dy, weights.down_kernel, gate, up, **options)
-    dh = products.input_gradient(dy, weights.down_kernel, plan.layout)
-    return rows.gradients_and_product(plan.activation, plan.implementation, gate, up, dh, overwrite=True)
+    """Writes dgate and dup over the two arrays that `forward` kept."""
+    gate, other = kept
+    if not _reaches_gate_or_up(wanted):
+        return None, None, other if how.saves_product else rows.product(how.activation, how.implementation, gate, other)
+    down, adapted = weights.down_kernel, lora.down_a is not None
+    if how.fused:
+        extra = as_depth(lora.column_gradient(dy), [lora.down_a.T], how.layout == "IO") if adapted else None
+        options: dict[str, Any] = {"transposed": how.layout == "OI", "extra": extra}
+        options |= {"from_product": how.saves_product, "with_product": not READ_PRODUCT.isdisjoint(wanted)}
+        return kernels.gradients_from_saved(how.activation, dy, down, gate, other, **options)
+    dh = products.input_gradient(products.twin(dy, gate) if adapted else dy, down, how.layout)
+    if adapted:
+        dh += times(lora.column_gradient(dy), lora.down_a.T)
+    return rows.gradients_and_product(how.activation, how.implementation, gate, other, dh, overwrite=True)
 
 
-def inner_from_product(plan: Plan, gate: jax.Array, h: jax.Array, dy: jax.Array, weights: Weights) -> Inner:
-    """Writes dgate and dup over `gate` and `h`."""
-    down, transposed = weights.down_kernel, plan.layout == "OI"
-    return *kernels.gradients_from_product(plan.activation, dy, down, gate, h, transposed=transposed), None
-
-
-def inner_from_input(plan: Plan, x: jax.Array, dy: jax.Array, weights: Weights, wanted: Collection[str]) -> Inner:
+def inner_from_input(how: MlpStrategy, x: jax.Array, dy: jax.Array, weights: Weights, wanted: Collection[str]) -> Inner:
     """Recomputes gate and up."""
-    if not reaches_gate_or_up(wanted):
-        return None, None, _gated_product(plan, x, weights, keep=False)[0]
-    if not plan.fused:
-        return inner_from_saved(plan, *_gate_and_up(plan, x, weights), dy, weights, wanted)
-    dh = products.input_gradient(dy, weights.down_kernel, plan.layout)
-    layers = _input_layers(plan, weights)
-    return kernels.gradients_from_input(plan.activation, x, layers, dh, with_product="down_kernel" in wanted)
+    if not _reaches_gate_or_up(wanted):
+        return None, None, _gated_product(how, x, weights, NO_TERMS, keep=False)[0]
+    if not how.fused:
+        return inner_from_saved(how, _gate_and_up(how, x, weights, NO_TERMS), dy, weights, NO_TERMS, wanted)
+    dh = products.input_gradient(dy, weights.down_kernel, how.layout)
+    layers = _input_layers(how, weights)
+    return kernels.gradients_from_input(how.activation, x, layers, dh, with_product="down_kernel" in wanted)
 
 
-def input_gradient(plan: Plan, inner: Inner, weights: Weights) -> jax.Array:
-    dgate, dup, _ = inner
-    through_gate = products.input_gradient(dgate, weights.gate_kernel, plan.layout)
-    return through_gate + products.input_gradient(dup, weights.up_kernel, plan.layout)
-
-
-def weight_gradients(
-    plan: Plan, x: Any, inner: Inner, dy: jax.Array, dtypes: Mapping[str, DTypeLike]
+def gradients(
+    how: MlpStrategy,
+    x: jax.Array,
+    inner: Inner,
+    dy: jax.Array,
+    weights: Weights,
+    lora: Terms,
+    dtypes: Mapping[str, DTypeLike],
 ) -> dict[str, jax.Array]:
-    """The gradient of each field of `Weights` that `dtypes` names."""
+    """The gradients that `dtypes` names, among "x" and the fields of `Weights` and `Terms`."""
     dgate, dup, h = inner
-    x_again = products.twin(x, dgate) if "gate_kernel" in dtypes else x
-    layers = {"gate": (x, dgate), "up": (x_again, dup), "down": (h, dy)}
-
-    def gradient(name: str) -> jax.Array:
-        layer, kind = name.split("_")
-        layer_input, cotangent = layers[layer]
-        if kind == "bias":
-            return products.bias_gradient(cotangent, dtypes[name])
-        return products.kernel_gradient(layer_input, cotangent, plan.layout, dtypes[name])
-
-    return {name: gradient(name) for name in dtypes}
-
-
-def unwrap(x: CustomVJPPrimal, weights: Weights) -> tuple[jax.Array, Weights, Wanted]:
-    """A forward rule's inputs as arrays, and which of them are differentiated."""
-    primals: list[Any] = [x, *weights]
-    return x.value, custom_vjp_primal_tree_values(weights), Wanted.of(primals)
+    back, summed, layout = products.input_gradient, products.kernel_gradient, how.layout
+    formulas = {
+        "x": lambda _: back(dgate, weights.gate_kernel, layout) + back(dup, weights.up_kernel, layout),
+        "gate_kernel": lambda dtype: summed(x, dgate, layout, dtype),
+        "up_kernel": lambda dtype: summed(products.twin(x, dup) if "gate_kernel" in dtypes else x, dup, layout, dtype),
+        "down_kernel": lambda dtype: summed(h, dy, layout, dtype),
+        "gate_bias": lambda dtype: products.bias_gradient(dgate, dtype),
+        "up_bias": lambda dtype: products.bias_gradient(dup, dtype),
+        "down_bias": lambda dtype: products.bias_gradient(dy, dtype),
+        "features": lambda _: times(dgate, lora.gate_b.T) + times(dup, lora.up_b.T),
+        "gate_b": lambda dtype: summed(lora.features, dgate, "IO", dtype),
+        "up_b": lambda dtype: summed(products.twin(lora.features, dup), dup, "IO", dtype),
+        "down_a": lambda dtype: summed(h, lora.column_gradient(dy), "IO", dtype),
+        # Saved, the columns would differ between the shards of the intermediate features, which no sharding describes.
+        "down_b": lambda dtype: summed(lora.columns(h), dy, "IO", dtype),
+    }
+    return {name: formulas[name](dtype) for name, dtype in dtypes.items()}
 
 
 def gradient_dtypes(wanted: Wanted) -> dict[str, DTypeLike]:
-    """By name, for the differentiated ones among "x" and the fields of `Weights`."""
-    named = zip(("x", *Weights._fields), wanted.dtypes, strict=True)
+    """By name, for the differentiated ones among x, the weights and any terms, which `wanted` lists in that order."""
+    named = zip(("x", *Weights._fields, *Terms._fields), wanted.dtypes, strict=False)
     return {name: dtype for name, dtype in named if dtype is not None}
 
 
-def as_cotangent(gradients: Mapping[str, jax.Array]) -> Weights:
-    """None stands for the gradient of a frozen weight."""
-    return Weights._make(gradients.get(name) for name in Weights._fields)
+def as_cotangents(gradients: Mapping[str, Any]) -> tuple[jax.Array | None, Weights, Terms]:
+    """None stands for the gradient of a frozen operand."""
+    found: Any = gradients.get
+    return found("x"), Weights._make(map(found, Weights._fields)), Terms._make(map(found, Terms._fields))
 
 
-def reaches_gate_or_up(wanted: Collection[str]) -> bool:
+def _reaches_gate_or_up(wanted: Collection[str]) -> bool:
     return any(not name.startswith("down_") for name in wanted)
 
 
-def _gate_and_up(plan: Plan, x: jax.Array, weights: Weights) -> tuple[jax.Array, jax.Array]:
-    gate = products.project(x, weights.gate_kernel, weights.gate_bias, plan.layout)
-    return gate, products.project(products.twin(x, gate), weights.up_kernel, weights.up_bias, plan.layout)
+def _gate_and_up(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms) -> list[jax.Array]:
+    gate = products.project(x, weights.gate_kernel, weights.gate_bias, how.layout)
+    up = products.project(products.twin(x, gate), weights.up_kernel, weights.up_bias, how.layout)
+    if lora.features is None:
+        return [gate, up]
+    return [gate + times(lora.features, lora.gate_b), up + times(products.twin(lora.features, up), lora.up_b)]
 
 
-def _gated_product(plan: Plan, x: jax.Array, weights: Weights, keep: bool) -> list[jax.Array]:
-    if plan.fused:
-        kept: kernels.Kept = "gate" if plan.saves_product else "gate and up"
-        return kernels.gated_product(plan.activation, x, _input_layers(plan, weights), keep=kept if keep else "nothing")
-    gate, up = _gate_and_up(plan, x, weights)
-    h = rows.product(plan.activation, plan.implementation, gate, up)
+def _gated_product(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms, keep: bool) -> list[jax.Array]:
+    if how.fused:
+        kept: kernels.Kept = "gate" if how.saves_product else "gate and up"
+        layers = _input_layers(how, weights)
+        extra = None if lora.features is None else as_depth(lora.features, [lora.gate_b, lora.up_b], layers.transposed)
+        return kernels.gated_product(how.activation, x, layers, keep=kept if keep else "nothing", extra=extra)
+    gate, up = _gate_and_up(how, x, weights, lora)
+    h = rows.product(how.activation, how.implementation, gate, up)
     return [h, gate, up] if keep else [h]
 
 
-def _input_layers(plan: Plan, weights: Weights) -> kernels.GateAndUp:
+def _input_layers(how: MlpStrategy, weights: Weights) -> kernels.GateAndUp:
     return kernels.GateAndUp(
-        (weights.gate_kernel, weights.up_kernel), (weights.gate_bias, weights.up_bias), plan.layout == "OI"
+        (weights.gate_kernel, weights.up_kernel), (weights.gate_bias, weights.up_bias), how.layout == "OI"
     )

@@ -1,25 +1,24 @@
-"""`gated_mlp`, which saves x, gate and up."""
+"""`gated_mlp`, which saves x and two intermediate arrays. `lora_gated_mlp` runs through it too."""
 
 import functools
 from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.typing import ArrayLike, DTypeLike
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.typing import ArrayLike
 
 from pallas_kernels.activations import Activation
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.ops.mlp import arguments, block, products
+from pallas_kernels.ops import checks
+from pallas_kernels.ops.mlp import arguments, block
 from pallas_kernels.ops.mlp.arguments import Weights
-from pallas_kernels.ops.mlp.plan import Plan, make_plan
+from pallas_kernels.ops.mlp.low_rank import NO_TERMS, Terms
 from pallas_kernels.ops.mlp.products import KernelLayout
+from pallas_kernels.ops.mlp.strategy import MlpStrategy, choose_strategy
+from pallas_kernels.ops.wanted import Wanted
 from pallas_kernels.sharding import is_left_to_compiler
 from pallas_kernels.varying import vary_together
-
-type _Dtypes = dict[str, DTypeLike]
-# The start of the backward pass: dgate, dup and h, and the weights' gradients that it had to make on the way.
-type _Start = tuple[block.Inner, dict[str, jax.Array]]
 
 
 def gated_mlp(
@@ -33,12 +32,12 @@ def gated_mlp(
     down_bias: ArrayLike | None = None,
     activation: Activation = "silu",
     kernel_layout: KernelLayout = "IO",
-    save_product: bool = False,
+    save_product: bool = True,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`(activation(x @ gate_kernel) * (x @ up_kernel)) @ down_kernel`, in the dtype of `x`.
 
-    The backward pass keeps x, gate and up, and writes its gradients over the last two.
+    The backward pass keeps x, gate and either up or the product, and writes its gradients over the last two.
 
     Inside `shard_map`, with the intermediate features split, the result is the shard's partial sum. Add a down bias
     after summing those.
@@ -54,7 +53,7 @@ def gated_mlp(
       activation: "silu" for SwiGLU; "gelu_tanh" or "gelu_exact" for GeGLU.
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       save_product: Where the activation runs inside bfloat16 products, keep the product in place of up, which is
-        faster and needs less scratch. When differentiated, a gate nearer to zero than 1e-19 then counts as 1e-19.
+        faster and needs less scratch. False keeps up, for products that underflow while their gradients matter.
       implementation: "mosaic", "xla", or None for the fastest.
 
     Returns:
@@ -63,69 +62,61 @@ def gated_mlp(
     x = arguments.check_features("x", x)
     given = gate_kernel, up_kernel, down_kernel, gate_bias, up_bias, down_bias
     weights = arguments.check_weights(x, given, kernel_layout)
-    arguments.check_activation(activation)
+    checks.require_activation(activation)
     options = {"activation": activation, "layout": kernel_layout, "implementation": implementation}
-    # A shard's size decides whether the product is saved, and the two passes have to agree on that.
-    save_product = bool(save_product) and not is_left_to_compiler(x, *weights)
+    save_product = may_save_product(save_product, x, weights)
     return arguments.run_sharded(
         "gated_mlp", _local, x, weights, keeps="... f, ... f", save_product=save_product, **options
     )
 
 
-def _local(
-    x: jax.Array,
-    *arrays: Any,
-    activation: Activation,
-    layout: KernelLayout,
-    save_product: bool,
-    implementation: Implementation | None,
-) -> jax.Array:
+def may_save_product(requested: bool, x: jax.Array, weights: Weights) -> bool:
+    """A shard's size decides whether the product is saved, and the two passes have to agree on that."""
+    return bool(requested) and not is_left_to_compiler(x, *weights)
+
+
+def _local(x: jax.Array, *arrays: Any, **options: Any) -> jax.Array:
     tokens, weights = vary_together((arguments.as_matrix(x), Weights(*arrays)))
-    plan = make_plan("gated_mlp", tokens, weights, activation, layout, implementation, save_product=save_product)
-    y = _compiled(plan, plan.pad(tokens), weights)[: len(tokens)]
+    y = on_matrix("gated_mlp", tokens, weights, NO_TERMS, **options)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
+def on_matrix(op: str, x: jax.Array, weights: Weights, lora: Terms, **options: Any) -> jax.Array:
+    """The MLP on one shard's `[tokens, hidden]`. The options are those of `choose_strategy`."""
+    how = choose_strategy(op, x, weights, **options)
+    padded, features, selection = jax.tree.map(how.pad, (x, lora.features, lora.selection))
+    return _compiled(how, padded, weights, lora._replace(features=features, selection=selection))[: len(x)]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gated_mlp(plan: Plan, x: jax.Array, weights: Weights) -> jax.Array:
-    return block.forward(plan, x, block.in_dtype(weights, x.dtype))[0]
+def _gated_mlp(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms) -> jax.Array:
+    return block.forward(how, x, block.in_dtype(weights, x.dtype), lora)[0]
 
 
-def _forward(plan: Plan, x_primal: CustomVJPPrimal, weight_primals: Weights) -> tuple[jax.Array, Any]:
-    x, weights, wanted = block.unwrap(x_primal, weight_primals)
-    y, *kept = block.forward(plan, x, block.in_dtype(weights, x.dtype), keep=True)
+def _forward(how: MlpStrategy, *primals: Any) -> tuple[jax.Array, Any]:
+    x, weights, lora = primals
+    flags = Wanted.of([x, *weights, *lora._replace(selection=None)])
+    x, weights, lora = custom_vjp_primal_tree_values(primals)
+    y, *kept = block.forward(how, x, block.in_dtype(weights, x.dtype), lora, keep=True)
     # Those two come last, where `run_on_shards` looks for the arrays that an op keeps.
-    return y, (wanted, x, weights, *kept)
+    return y, (flags, x, weights, lora, kept)
 
 
-def _backward(plan: Plan, saved: Any, dy: Any) -> tuple[jax.Array | None, Weights]:
+def _backward(how: MlpStrategy, saved: Any, dy: Any) -> tuple[jax.Array | None, Weights, Terms]:
     if isinstance(dy, SymbolicZero):
-        return None, block.as_cotangent({})
-    flags, x, weights, *kept = saved
-    wanted = block.gradient_dtypes(flags)
-    weights = block.in_dtype(weights, dy.dtype)
-    inner, done = (_from_product if plan.saves_product else _from_up)(plan, kept, dy, weights, wanted)
-    dx = block.input_gradient(plan, inner, weights) if "x" in wanted else None
-    dtypes = {name: dtype for name, dtype in wanted.items() if name != "x" and name not in done}
-    return dx, block.as_cotangent(done | block.weight_gradients(plan, x, inner, dy, dtypes))
-
-
-def _from_up(plan: Plan, kept: list[jax.Array], dy: jax.Array, weights: Weights, wanted: _Dtypes) -> _Start:
-    # Otherwise XLA sees that the forward pass already made the product, and keeps that one alive.
-    gate, up, dy = lax.optimization_barrier((*kept, dy))
-    return block.inner_from_saved(plan, gate, up, dy, weights, wanted), {}
-
-
-def _from_product(plan: Plan, kept: list[jax.Array], dy: jax.Array, weights: Weights, wanted: _Dtypes) -> _Start:
-    gate, h = kept
-    if not block.reaches_gate_or_up(wanted):
-        return (None, None, h), {}
-    done = {}
-    if "down_kernel" in wanted:
-        done["down_kernel"] = products.kernel_gradient(h, dy, plan.layout, wanted["down_kernel"])
-    # That gradient comes first, or XLA would copy h for it.
-    done, gate, h = lax.optimization_barrier((done, gate, h))
-    return block.inner_from_product(plan, gate, h, dy, weights), done
+        return block.as_cotangents({})
+    flags, x, weights, lora, kept = saved
+    wanted, weights, done = block.gradient_dtypes(flags), block.in_dtype(weights, dy.dtype), {}
+    if how.saves_product:
+        # These come first, or XLA would copy h for them.
+        first = {name: wanted.pop(name) for name in sorted(block.READ_PRODUCT) if name in wanted}
+        done = block.gradients(how, x, (None, None, kept[1]), dy, weights, lora, first)
+        done, kept = lax.optimization_barrier((done, kept))
+    else:
+        # Otherwise XLA sees that the forward pass already made the product, and keeps that one alive.
+        kept, dy = lax.optimization_barrier((kept, dy))
+    inner = block.inner_from_saved(how, kept, dy, weights, lora, wanted)
+    return block.as_cotangents(done | block.gradients(how, x, inner, dy, weights, lora, wanted))
 
 
 _gated_mlp.defvjp(_forward, _backward, symbolic_zeros=True)

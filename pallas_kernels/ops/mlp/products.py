@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.ops.bias import add_bias
+
 KernelLayout = Literal["IO", "OI"]
 
 # The default of XLA's --xla_gpu_dot_merger_threshold_mb.
@@ -19,19 +21,7 @@ def kernel_shape(features_in: int, features_out: int, layout: KernelLayout) -> t
 
 def project(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, layout: KernelLayout) -> jax.Array:
     y = _contract(x, 1, kernel, layout.index("I"), x.dtype)
-    return y if bias is None else _add_bias(y, bias)
-
-
-@jax.custom_jvp
-def _add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
-    return y + bias.astype(y.dtype)[None]
-
-
-@_add_bias.defjvp
-def _add_bias_jvp(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]) -> tuple:
-    # Transposed, this sums the bias's gradient in float32, where autodiff would use the dtype of `y`.
-    dy, dbias = (tangent.astype(jnp.float32) for tangent in tangents)
-    return _add_bias(*primals), (dy + dbias[None]).astype(primals[0].dtype)
+    return y if bias is None else add_bias(y, bias)
 
 
 def input_gradient(dy: jax.Array, kernel: jax.Array, layout: KernelLayout) -> jax.Array:

@@ -5,17 +5,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike
 
 from pallas_kernels.activations import Activation
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.ops import checks
 from pallas_kernels.ops.mlp import arguments, block
 from pallas_kernels.ops.mlp.arguments import Weights
-from pallas_kernels.ops.mlp.plan import Plan, make_plan
+from pallas_kernels.ops.mlp.low_rank import NO_TERMS
 from pallas_kernels.ops.mlp.products import KernelLayout
+from pallas_kernels.ops.mlp.strategy import MlpStrategy, choose_strategy
 from pallas_kernels.ops.tiling import loop
 from pallas_kernels.ops.tiling.sums import finish_sums, start_sums
+from pallas_kernels.ops.wanted import Wanted
 from pallas_kernels.varying import vary_together
 
 # A narrow MLP takes more tokens a tile than a wide one, until one `[tokens, intermediate]` array is this large.
@@ -60,7 +63,7 @@ def tiled_gated_mlp(
     x = arguments.check_features("x", x)
     given = gate_kernel, up_kernel, down_kernel, gate_bias, up_bias, down_bias
     weights = arguments.check_weights(x, given, kernel_layout)
-    arguments.check_activation(activation)
+    checks.require_activation(activation)
     loop.check_num_shards(num_shards)
     options = {"activation": activation, "layout": kernel_layout, "implementation": implementation}
     return arguments.run_sharded("tiled_gated_mlp", _local, x, weights, num_shards=num_shards, **options)
@@ -78,29 +81,29 @@ def _local(
     row_bytes = max(1, weights.gate_kernel.shape[layout.index("O")]) * x.dtype.itemsize
     at_most = max(1, _TILE_BYTES // row_bytes // loop.EFFICIENT_TOKENS) * loop.EFFICIENT_TOKENS
     size = loop.tile_size(len(tokens), num_shards, at_most)
-    plan = make_plan("tiled_gated_mlp", tokens, weights, activation, layout, implementation, size)
-    y = _compiled(plan, loop.round_up(size, plan.token_multiple), tokens, weights)
+    how = choose_strategy("tiled_gated_mlp", tokens, weights, activation, layout, implementation, size)
+    y = _compiled(how, loop.round_up(size, how.token_multiple), tokens, weights)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _tiled_gated_mlp(plan: Plan, size: int, x: jax.Array, weights: Weights) -> jax.Array:
+def _tiled_gated_mlp(how: MlpStrategy, size: int, x: jax.Array, weights: Weights) -> jax.Array:
     weights = block.in_dtype(weights, x.dtype)
 
     def step(tile: jax.Array, _: None) -> tuple[jax.Array, None]:
-        return block.forward(plan, plan.pad(tile), weights)[0][: len(tile)], None
+        return block.forward(how, how.pad(tile), weights)[0][: len(tile)], None
 
     return loop.over_tiles(step, x, None, size)[0]
 
 
-def _forward(plan: Plan, size: int, x_primal: CustomVJPPrimal, weight_primals: Weights) -> tuple[jax.Array, Any]:
-    x, weights, wanted = block.unwrap(x_primal, weight_primals)
-    return _tiled_gated_mlp(plan, size, x, weights), (x, weights, wanted)
+def _forward(how: MlpStrategy, size: int, *primals: Any) -> tuple[jax.Array, Any]:
+    x, weights = custom_vjp_primal_tree_values(primals)
+    return _tiled_gated_mlp(how, size, x, weights), (x, weights, Wanted.of([primals[0], *primals[1]]))
 
 
-def _backward(plan: Plan, size: int, saved: Any, dy: Any) -> tuple[jax.Array | None, Weights]:
+def _backward(how: MlpStrategy, size: int, saved: Any, dy: Any) -> tuple[jax.Array | None, Weights]:
     if isinstance(dy, SymbolicZero):
-        return None, block.as_cotangent({})
+        return block.as_cotangents({})[:2]
     x, weights, flags = saved
     wanted = block.gradient_dtypes(flags)
     trained = {name: getattr(weights, name) for name in wanted if name != "x"}
@@ -111,16 +114,16 @@ def _backward(plan: Plan, size: int, saved: Any, dy: Any) -> tuple[jax.Array | N
     sums = None if len(x) <= size else zeros
 
     def step(tiles: tuple[jax.Array, jax.Array], sums: Any) -> tuple[jax.Array | None, Any]:
-        x_tile, dy_tile = map(plan.pad, tiles)
-        inner = block.inner_from_input(plan, x_tile, dy_tile, weights, wanted)
-        dtypes = jax.tree.map(lambda array: array.dtype, sums or trained)
-        gradients = block.weight_gradients(plan, x_tile, inner, dy_tile, dtypes)
-        dx_tile = block.input_gradient(plan, inner, weights)[: len(tiles[0])] if "x" in wanted else None
+        x_tile, dy_tile = map(how.pad, tiles)
+        inner = block.inner_from_input(how, x_tile, dy_tile, weights, wanted)
+        dtypes = wanted | jax.tree.map(lambda array: array.dtype, sums or {})
+        gradients = block.gradients(how, x_tile, inner, dy_tile, weights, NO_TERMS, dtypes)
+        dx_tile = gradients.pop("x")[: len(tiles[0])] if "x" in wanted else None
         return dx_tile, gradients if sums is None else jax.tree.map(jnp.add, sums, gradients)
 
     dx, sums = loop.over_tiles(step, (x, dy), sums, size)
     gradients, dx = finish_sums(sums, trained, dx)
-    return dx, block.as_cotangent(gradients)
+    return dx, block.as_cotangents(gradients)[1]
 
 
 _tiled_gated_mlp.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -141,15 +141,14 @@ def _trace(
     return _Program(by_length, jax.tree.structure(results), output_axes), list(operands.values())
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _tiled(program: _Program, size: int, x: jax.Array, operands: list[jax.Array]) -> list[jax.Array]:
+def _outputs(program: _Program, size: int, x: jax.Array, operands: list[jax.Array]) -> list[jax.Array]:
     return over_tiles(lambda tile, _: (program(tile, operands), None), x, None, size)[0]
 
 
 def _forward(program: _Program, size: int, x: Any, operands: list[Any]) -> tuple[list[jax.Array], Any]:
     wanted = [Wanted.of([primal]) for primal in (x, *operands)]  # one each, as there can be any number
     x, operands = x.value, [operand.value for operand in operands]
-    return _tiled.fun(program, size, x, operands), (x, operands, wanted)
+    return _outputs(program, size, x, operands), (x, operands, wanted)
 
 
 def _backward(program: _Program, size: int, saved: Any, cotangents: list[Any]) -> tuple[Any, list[Any]]:
@@ -182,4 +181,5 @@ def _is_zero(cotangent: Any) -> bool:
     return isinstance(cotangent, SymbolicZero) or cotangent.dtype == jax.dtypes.float0
 
 
+_tiled = jax.custom_vjp(_outputs, nondiff_argnums=(0, 1))
 _tiled.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -19,7 +19,7 @@ _FUSION_PAYS_FROM_ELEMENTS = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class MlpStrategy:
     """With `fused` the activation runs inside the products; otherwise `implementation` runs it between them.
 
     With `saves_product`, which needs `fused`, h takes the place of up among the saved arrays.
@@ -41,29 +41,29 @@ class Plan:
         return jnp.pad(tokens, ((0, missing), (0, 0))) if missing else tokens
 
 
-def make_plan(
+def choose_strategy(
     op: str,
     x: jax.Array,
     weights: Weights,
     activation: Activation,
     layout: KernelLayout,
-    requested: dispatch.Implementation | None,
+    implementation: dispatch.Implementation | None,
     tile_tokens: int | None = None,
     *,
     save_product: bool = False,
-) -> Plan:
+) -> MlpStrategy:
     """Fuses wherever it can if "mosaic" is requested, and by default only where that is faster."""
-    if dispatch.choose(op, requested, x) == "xla":
-        return Plan(activation, layout, "xla", fused=False)
+    if dispatch.choose(op, implementation, x) == "xla":
+        return MlpStrategy(activation, layout, "xla", fused=False)
     obstacle = _fusion_obstacle(x, weights, layout)
     elements = min(len(x), tile_tokens or len(x)) * weights.gate_kernel.shape[layout.index("O")]
-    if not obstacle and requested is None and elements < _FUSION_PAYS_FROM_ELEMENTS:
+    if not obstacle and implementation is None and elements < _FUSION_PAYS_FROM_ELEMENTS:
         obstacle = "that is faster for so few tokens"
     if obstacle:
         _logger.info("%s runs its activation in a kernel of its own, between the products: %s", op, obstacle)
-        return Plan(activation, layout, "mosaic", fused=False)
+        return MlpStrategy(activation, layout, "mosaic", fused=False)
     # In float16 a small gate's product underflows, and up would be lost with it.
-    return Plan(activation, layout, "mosaic", fused=True, saves_product=save_product and x.dtype == jnp.bfloat16)
+    return MlpStrategy(activation, layout, "mosaic", fused=True, saves_product=save_product and x.dtype == jnp.bfloat16)
 
 
 def _fusion_obstacle(x: jax.Array, weights: Weights, layout: KernelLayout) -> str | None:

@@ -1,0 +1,160 @@
+"""The two roles inside the kernel.
+
+In each block one warpgroup copies operand tiles into a ring in shared memory, and two others multiply 64 rows each by
+256 columns. Two blocks form a cluster and share every copy of the right operand. The ring runs on across output tiles,
+so the next tile's operands arrive during the epilogue.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
+from pallas_kernels.mosaic.matmul.order import TileOrder, Window
+from pallas_kernels.mosaic.tile import GROUP_ROWS, STRIP, SWIZZLED, Index, Ref, Tile
+
+COPIER = 2  # the warpgroup that copies
+_STAGES = 4  # slots in the ring, which fill shared memory
+# Steps that the first warpgroup runs ahead of the second, so that each has the tensor cores in the other's epilogue.
+_LEAD = 3
+
+
+def scratch(form: OperandFormat) -> dict[str, Any]:
+    """The shared memory and barriers of `MainLoop`, by field."""
+    return form.slots(_STAGES) | {
+        "staging": plgpu.SMEM((2, 2, GROUP_ROWS, STRIP), form.dtype, transforms=SWIZZLED),
+        "filled": plgpu.Barrier(num_arrivals=2 + form.rhs_count, num_barriers=_STAGES),
+        "drained": plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=2, num_barriers=_STAGES),
+        "ahead": plgpu.Barrier(),
+    }
+
+
+@dataclasses.dataclass
+class MainLoop:
+    """Both roles count ring positions in the same way, which keeps them in step."""
+
+    form: OperandFormat
+    steps: Index  # of each tile, the last `extra_steps` of them on the extra operands
+    extra_steps: int
+    order: TileOrder
+    lhs_slots: Ref
+    rhs_slots: Ref
+    staging: Ref
+    filled: Ref
+    drained: Ref
+    ahead: Ref
+
+    def copy(self, main: Operands, extra: Operands | None, window: Window, streams: Sequence[Ref]) -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        form = self.form
+
+        def claim(position: Index) -> Index:
+            slot = _slot(position)
+            pl.when(position >= _STAGES)(lambda: plgpu.barrier_wait(self.drained.at[slot]))
+            return slot
+
+        def copy_rows(source: Ref, top: Index, across: Any, slot: Index, axes: Any = lambda *same: same) -> None:
+            for group in range(2):
+                piece = source.at[axes(pl.ds(top + group * GROUP_ROWS, GROUP_ROWS), across)]
+                plgpu.copy_gmem_to_smem(piece, self.lhs_slots.at[slot, group], self.filled.at[slot])
+
+        def copy_tile(top: Index, column_tile: Index, position: Index) -> Index:
+            left = column_tile * form.tile_columns
+            columns = _aligned(window.column_offset + left, form.tile_columns)
+
+            def copy_step(operands: Operands, first: Index, depth_offset: Index, step: Index) -> None:
+                slot = claim(first + step)
+                copy_rows(operands.lhs, top, pl.ds(step * DEPTH, DEPTH), slot, form.lhs_axes)
+                depth = _aligned(depth_offset + step * DEPTH, DEPTH)
+                for index, operand in enumerate(operands.rhs):
+                    piece, destination = operand.at[form.rhs_axes(depth, columns)], self.rhs_slots.at[slot, index]
+                    plgpu.copy_gmem_to_smem(piece, destination, self.filled.at[slot], collective_axes="pair")
+
+            steps = self.steps - self.extra_steps
+            pl.loop(0, steps)(functools.partial(copy_step, main, position, window.depth_offset))
+            if extra is not None:
+                pl.loop(0, self.extra_steps)(functools.partial(copy_step, extra, position + steps, 0))
+
+            def stream_strip(strip: Index, position: Index) -> Index:
+                for index, source in enumerate(streams):
+                    slot = claim(position + index)
+                    copy_rows(source, top, _aligned(left + strip * STRIP, STRIP), slot)
+                    for _ in main.rhs:
+                        plgpu.barrier_arrive(self.filled.at[slot])
+                return position + len(streams)
+
+            end = position + self.steps
+            return lax.fori_loop(0, form.tile_columns // STRIP, stream_strip, end) if streams else end
+
+        end = self.order.for_each_tile(copy_tile)
+
+        # A block must not exit while its partner can still signal its barriers.
+        @pl.loop(jnp.maximum(end - _STAGES, 0), end)
+        def _(position: Index) -> None:
+            plgpu.barrier_wait(self.drained.at[_slot(position)])
+
+    def multiply(self, epilogue: Callable[[Tile], None], row_refs: Any, stream_count: int) -> None:
+        plgpu.set_max_registers(232, action="increase")
+        form, group = self.form, lax.axis_index("group")
+        # In a short tile the leader could lap the `ahead` barrier.
+        lead = _LEAD if isinstance(self.steps, int) and self.steps > _STAGES else 0
+
+        def accumulate(position: Index, *accumulators: Ref) -> list[jax.Array]:
+            @pl.loop(0, self.steps)
+            def _(step: Index) -> None:
+                slot = _slot(position + step)
+                plgpu.barrier_wait(self.filled.at[slot])
+                form.multiply(accumulators, self.lhs_slots.at[slot, group], self.rhs_slots.at[slot])
+                if lead:
+                    pl.when((group == 0) & (step == lead - 1))(lambda: plgpu.barrier_arrive(self.ahead))
+                plgpu.wgmma_wait(len(accumulators))
+                pl.when(step > 0)(lambda: self._release(position + step - 1))
+
+            products = [accumulator[...] for accumulator in accumulators]
+            self._release(position + self.steps - 1)
+            return products
+
+        def read_streamed(position: Index) -> jax.Array:
+            slot = _slot(position)
+            plgpu.barrier_wait(self.filled.at[slot])
+            strip = plgpu.load(self.lhs_slots.at[slot, group], layout=plgpu.Layout.WGMMA)
+            plgpu.commit_smem()  # orders these reads before the copy that refills the slot
+            self._release(position)
+            return strip
+
+        def multiply_tile(top: Index, column_tile: Index, position: Index) -> Index:
+            top += group * GROUP_ROWS
+            load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+            per_row = jax.tree.map(lambda ref: load(ref.at[pl.ds(top, GROUP_ROWS)]), row_refs)
+            if lead:
+                pl.when(group == 1)(lambda: plgpu.barrier_wait(self.ahead))
+            accumulators = [plgpu.ACC((GROUP_ROWS, form.tile_columns), jnp.float32)] * form.rhs_count
+            products = pl.run_scoped(functools.partial(accumulate, position), *accumulators)
+            position += self.steps
+
+            def streamed(strip: int) -> list[jax.Array]:
+                return [read_streamed(position + strip * stream_count + index) for index in range(stream_count)]
+
+            epilogue(Tile(top, column_tile, per_row, products, streamed, self.staging.at[group]))
+            return position + stream_count * (form.tile_columns // STRIP)
+
+        self.order.for_each_tile(multiply_tile)
+        plgpu.wait_smem_to_gmem(0)
+
+    def _release(self, position: Index) -> None:
+        plgpu.barrier_arrive(self.drained.at[_slot(position)])
+
+
+def _aligned(start: Index, size: int) -> Any:
+    return pl.ds(pl.multiple_of(start, STRIP), size)
+
+
+def _slot(position: Index) -> Index:
+    return lax.rem(position, _STAGES)

@@ -1,0 +1,56 @@
+"""How the operands lie in memory, and what one step of the main loop takes of them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.mosaic.tile import GROUP_ROWS, SWIZZLED, Index, Ref
+
+TILE_COLUMNS = 256  # shared equally among the right operands
+DEPTH = 64  # of one step
+
+
+class Operands(NamedTuple):
+    lhs: Any
+    rhs: Sequence[Any]
+
+
+class OperandFormat(NamedTuple):
+    """16-bit matrices, which wgmma reads in either orientation."""
+
+    dtype: jnp.dtype
+    rhs_count: int
+    lhs_transposed: bool
+    rhs_transposed: bool
+
+    @property
+    def tile_columns(self) -> int:
+        return TILE_COLUMNS // self.rhs_count
+
+    def lhs_axes(self, rows: Any, depth: Any) -> tuple[Any, Any]:
+        """Two sizes or slices in the order in which the left operand is stored, or back."""
+        return (depth, rows) if self.lhs_transposed else (rows, depth)
+
+    def rhs_axes(self, depth: Any, columns: Any) -> tuple[Any, Any]:
+        return (columns, depth) if self.rhs_transposed else (depth, columns)
+
+    def steps(self, depth: Index) -> Index:
+        steps = pl.cdiv(depth, DEPTH)
+        return max(steps, 1) if isinstance(steps, int) else jnp.maximum(steps, 1)
+
+    def slots(self, stages: int) -> dict[str, Any]:
+        """The ring: for each stage, two warpgroups' rows of the left operand and a tile of each right one."""
+        shapes = {
+            "lhs_slots": (2, GROUP_ROWS, DEPTH),
+            "rhs_slots": (self.rhs_count, *self.rhs_axes(DEPTH, self.tile_columns)),
+        }
+        return {name: plgpu.SMEM((stages, *shape), self.dtype, transforms=SWIZZLED) for name, shape in shapes.items()}
+
+    def multiply(self, accumulators: Sequence[Ref], lhs: Ref, rhs: Ref) -> None:
+        """Starts one step's products, from a warpgroup's part of a slot."""
+        lhs = lhs.transpose((1, 0)) if self.lhs_transposed else lhs
+        for index, accumulator in enumerate(accumulators):
+            plgpu.wgmma(accumulator, lhs, rhs.at[index].transpose((1, 0)) if self.rhs_transposed else rhs.at[index])
