@@ -50,7 +50,7 @@ def rms_norm(
       offset: Added to the weight. Gemma uses 1.
       casting_mode: Where values are rounded to the dtype of `x`. "llama" rounds before and after scaling by the
         weight, "gemma" only after, and "none" also rounds both factors. Sums are float32 in every mode.
-      implementation: "mosaic", "xla", or None for the fastest.
+      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
     """
     options = _options(eps, offset, casting_mode)
     x = checks.float_array("x", x)

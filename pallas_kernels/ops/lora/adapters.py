@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.ops.checks import float_array, require_shape
+from pallas_kernels.ops.checks import float_array, require_shape, stray_id
 from pallas_kernels.ops.mlp.low_rank import select
 
 NO_ADAPTER = -1
@@ -79,10 +79,8 @@ def checked_ids(
             f"adapter_ids has shape {array.shape}; it must be {token_shape}, one for each token, or the leading axes "
             "of that, such as one for each sequence."
         )
-    if not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True):
-        values = np.asarray(array)
-        if (stray := values[(values < NO_ADAPTER) | (values >= count)]).size:
-            raise ValueError(f"adapter_ids holds {stray[0]}; each must be from 0 to {count - 1}, or -1 for none.")
+    if (stray := stray_id(array, count, NO_ADAPTER)) is not None:
+        raise ValueError(f"adapter_ids holds {stray}; each must be from 0 to {count - 1}, or -1 for none.")
     if array.dtype.itemsize >= 4:
         # A cast alone could wrap a stray id into range.
         array = array.clip(NO_ADAPTER - 1 if jnp.issubdtype(array.dtype, jnp.signedinteger) else 0, count)

@@ -54,7 +54,7 @@ def gated_mlp(
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       save_product: Where the activation runs inside bfloat16 products, keep the product in place of up, which is
         faster and needs less scratch. False keeps up, for products that underflow while their gradients matter.
-      implementation: "mosaic", "xla", or None for the fastest.
+      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`.

@@ -55,7 +55,7 @@ def tiled_gated_mlp(
       activation: "silu" for SwiGLU; "gelu_tanh" or "gelu_exact" for GeGLU.
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       num_shards: How many tiles to cut each device's tokens into, at most. None picks tiles that fill the GPU.
-      implementation: "mosaic", "xla", or None for the fastest.
+      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`.

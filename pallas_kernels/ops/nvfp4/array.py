@@ -39,6 +39,7 @@ class Nvfp4Array:
         return (*self.data.shape[:-1], 2 * self.data.shape[-1])
 
 
+@jax.named_scope("dequantize_nvfp4")
 def dequantize_nvfp4(
     array: Nvfp4Array, *, dtype: DTypeLike | None = None, implementation: Implementation | None = None
 ) -> jax.Array:

@@ -21,6 +21,7 @@ def nvfp4_global_scale(x: ArrayLike) -> jax.Array:
 
 
 @jax.jit
+@jax.named_scope("nvfp4_global_scale")
 def _global_scale(x: jax.Array) -> jax.Array:
     largest = codes.magnitude(x).max(initial=0).astype(jnp.float32)
     top = jnp.float32(codes.LARGEST_SCALE * codes.LARGEST_ELEMENT)

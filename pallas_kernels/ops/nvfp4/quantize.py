@@ -35,7 +35,7 @@ def quantize_nvfp4(
       global_scale: `448 * 6 / amax`, where magnitudes beyond `amax` saturate. None takes `amax` from `x`, which costs
         a second pass over it. Inside `shard_map` that is the shard's own.
       swizzled: Order the scales for Blackwell's tensor cores. False gives `[..., K/16]`, as checkpoints hold them.
-      implementation: "mosaic", "xla", or None for the fastest. All give the same bytes.
+      implementation: "mosaic", "xla", or None for the kernel wherever it can run. All give the same bytes.
     """
     op = "quantize_nvfp4"
     x = _checked(op, x)
@@ -52,7 +52,7 @@ def relu2_quantize_nvfp4(
       x: `[..., K]`, with K a multiple of 16.
       global_scale: `448 * 6 / amax`, calibrated beforehand on the values after `relu2`.
       swizzled: Order the scales for Blackwell's tensor cores. False gives `[..., K/16]`.
-      implementation: "mosaic", "xla", or None for the fastest. All give the same bytes.
+      implementation: "mosaic", "xla", or None for the kernel wherever it can run. All give the same bytes.
     """
     op = "relu2_quantize_nvfp4"
     x, scale = _checked(op, x), arguments.global_scale(op, "global_scale", global_scale)
@@ -82,7 +82,8 @@ def _quantize(
         )
         data, scales = lax.collapse(data, x.ndim - 1), swizzling.swizzle(scales) if swizzled else scales
     else:
-        data, scales = warn_if_mesh_is_hidden(op, _local(x, global_scale, op, relu2, swizzled, implementation))
+        with jax.named_scope(op):
+            data, scales = warn_if_mesh_is_hidden(op, _local(x, global_scale, op, relu2, swizzled, implementation))
     return Nvfp4Array(data, scales, global_scale, swizzled=swizzled, dtype=x.dtype)
 
 
