@@ -11,6 +11,7 @@ from pallas_kernels import device
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.order import Window
 from tests.support.offline import compile_offline
+from tests.support.sweeps import slow
 
 BF16 = jnp.bfloat16
 
@@ -44,7 +45,9 @@ def one_cluster():
         yield
 
 
-@pytest.mark.parametrize(("lhs_transposed", "rhs_transposed", "dtype"), [(False, True, BF16), (True, False, "float32")])
+@pytest.mark.parametrize(
+    ("lhs_transposed", "rhs_transposed", "dtype"), [(False, True, BF16), slow(True, False, "float32")]
+)
 def test_ragged_product(mosaic, one_cluster, lhs_transposed, rhs_transposed, dtype):
     lhs, rhs = integers(0, 192, 320), integers(1, 320, 320)
     options = {"lhs_transposed": lhs_transposed, "rhs_transposed": rhs_transposed}
@@ -100,6 +103,7 @@ def test_traced_window(mosaic):
     np.testing.assert_array_equal(add_window(0, 64), start)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cpu
 @pytest.mark.lowering
 def test_streams_compile_without_spills():

@@ -11,6 +11,7 @@ import pytest
 
 import pallas_kernels as pk
 from tests.support.kernels import kernel_count, lower_for_h100
+from tests.support.sweeps import slow
 
 
 def abstract(**shapes):
@@ -48,7 +49,7 @@ def test_a_frozen_mlp_keeps_its_fused_kernels_and_forms_nothing_of_a_kernels_siz
     assert {shape for shape in made if math.prod(shape) >= hidden * wide} == {(tokens, hidden)}
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("low_memory", [False, slow(True)])
 @pytest.mark.parametrize("path", ["xla", pytest.param("mosaic", marks=[pytest.mark.cpu, pytest.mark.lowering])])
 def test_a_frozen_head_gets_no_gradient_and_no_logits_are_held(path, low_memory):
     tokens, hidden, vocab = 16384, 1024, 65536

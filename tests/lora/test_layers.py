@@ -13,11 +13,12 @@ from tests.lora.layers import BUILDERS, X, adapter_step, build, merged_formula, 
 from tests.lora.problems import naive_loss
 from tests.modules.meshes import on_mesh
 from tests.support.accuracy import normal, relative_error
+from tests.support.sweeps import slow
 
 forward = jax.jit(lambda layer, x, ids=None: layer(x, adapter_ids=ids))
 
 
-@pytest.mark.parametrize(("name", "count"), [("column", 2), ("gated", 6), ("relu2", 4), ("vocab logits", 2)])
+@pytest.mark.parametrize(("name", "count"), [slow("column", 2), ("gated", 6), slow("relu2", 4), ("vocab logits", 2)])
 def test_a_new_adapter_changes_nothing_and_flax_filters_find_it(name, count):
     plain, adapted = (BUILDERS[name](rngs=nnx.Rngs(0), **options) for options in [{}, {"lora_rank": 2}])
     np.testing.assert_allclose(forward(adapted, X), forward(plain, X), atol=1e-6)

@@ -10,17 +10,18 @@ from pallas_kernels.reference import lora as reference
 from tests.lora.problems import assert_matches, layer_weights, mlp_weights, naive_loss, some_ids
 from tests.support.accuracy import normal, relative_error
 from tests.support.kernels import on_gpu
+from tests.support.sweeps import slow
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("dtype", "layout", "count", "ids"),
     [
-        ("float32", "IO", None, None),
+        slow("float32", "IO", None, None),
         ("bfloat16", "OI", 3, (3, 5)),
-        ("float16", "IO", 2, (3,)),
+        slow("float16", "IO", 2, (3,)),
         ("float32", "OI", 7, (3,)),  # more adapters than sequences
-        ("float32", "IO", 4, ()),
+        slow("float32", "IO", 4, ()),
     ],
 )
 def test_linear(dtype, layout, count, ids):
@@ -34,10 +35,10 @@ def test_linear(dtype, layout, count, ids):
     ("ranks", "count", "frozen"),
     [
         pytest.param((2, 3, 5), None, [], marks=pytest.mark.quick),
-        ((None, 3, None), 2, ["kernel"]),
+        slow((None, 3, None), 2, ["kernel"]),
         ((2, None, 1), 5, ["kernel", "x", "lora_a"]),
-        ((None, None, 4), None, ["kernel", "x", "bias"]),
-        ((0, 0, 0), None, []),
+        slow((None, None, 4), None, ["kernel", "x", "bias"]),
+        slow((0, 0, 0), None, []),
     ],
 )
 def test_gated_mlp_with_any_layers_adapted_or_frozen(ranks, count, frozen):
@@ -70,11 +71,11 @@ def loss(x, kernel, *, kernel_layout="IO", **options):
 @pytest.mark.parametrize(
     ("implementation", "layout", "count", "frozen", "options"),
     [
-        ("xla", "IO", None, ["kernel"], {}),
+        slow("xla", "IO", None, ["kernel"], {}),
         ("xla", "OI", 3, ["kernel"], {"reduction": "none"}),
-        ("xla", "OI", None, [], {"label_smoothing": 0.1}),
-        ("xla", "IO", 2, ["lora_b"], {"reduction": "none"}),
-        ("mosaic", "OI", None, ["kernel"], {"label_smoothing": 0.1}),
+        slow("xla", "OI", None, [], {"label_smoothing": 0.1}),
+        slow("xla", "IO", 2, ["lora_b"], {"reduction": "none"}),
+        slow("mosaic", "OI", None, ["kernel"], {"label_smoothing": 0.1}),
         pytest.param("mosaic", "IO", 2, ["kernel"], {"reduction": "none"}, marks=pytest.mark.gpu),
         pytest.param("mosaic", "OI", None, ["kernel"], {"reduction": "none"}, marks=pytest.mark.gpu),
         pytest.param("mosaic", "IO", None, [], {}, marks=pytest.mark.gpu),

@@ -17,6 +17,7 @@ from tests.lora.problems import mlp_weights, some_ids
 from tests.modules.meshes import on_mesh, put
 from tests.support.accuracy import relative_error, with_gradients
 from tests.support.collectives import collectives, summary
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 
@@ -38,17 +39,17 @@ def expected_step(name):
 @pytest.mark.parametrize(
     ("name", "kind", "options"),
     [
-        ("column", "explicit", {"scatter_axis": 1}),
+        slow("column", "explicit", {"scatter_axis": 1}),
         ("row", "auto", {"fsdp_axis": "data"}),
-        ("tiled linear", "explicit", {}),
+        slow("tiled linear", "explicit", {}),
         ("gated", "explicit", {"fsdp_axis": "data", "scatter_axis": 1}),
-        ("gated", "auto", {"axis": None}),
-        ("tiled gated", "auto", {}),
-        ("relu2", "explicit", {}),
+        slow("gated", "auto", {"axis": None}),
+        slow("tiled gated", "auto", {}),
+        slow("relu2", "explicit", {}),
         ("vocab logits", "auto", {}),
-        ("row logits", "explicit", {}),
-        ("vocab loss", "explicit", {"fsdp_axis": "data"}),
-        ("row loss", "auto", {}),
+        slow("row logits", "explicit", {}),
+        slow("vocab loss", "explicit", {"fsdp_axis": "data"}),
+        slow("row loss", "auto", {}),
     ],
 )
 def test_gradients_are_right_and_only_adapters_add_collectives(name, kind, options):
@@ -69,12 +70,12 @@ def test_gradients_are_right_and_only_adapters_add_collectives(name, kind, optio
 @pytest.mark.parametrize(
     ("name", "kind", "ids_shape"),
     [
-        ("column", "auto", (4, 26)),
+        slow("column", "auto", (4, 26)),
         ("row", "explicit", (4,)),
-        ("tiled gated", "explicit", (4, 26)),
-        ("relu2", "auto", (4,)),
-        ("row loss", "explicit", (4,)),
-        ("vocab logits", "explicit", ()),
+        slow("tiled gated", "explicit", (4, 26)),
+        slow("relu2", "auto", (4,)),
+        slow("row loss", "explicit", (4,)),
+        slow("vocab logits", "explicit", ()),
     ],
 )
 def test_each_request_gets_its_own_adapter(name, kind, ids_shape):
@@ -89,7 +90,7 @@ def test_each_request_gets_its_own_adapter(name, kind, ids_shape):
     assert relative_error(y, np.stack(alone)[per_token, np.arange(4)[:, None], np.arange(26)]) < 1e-5
 
 
-@pytest.mark.parametrize(("name", "whole"), [("gated", False), ("vocab loss", True)])
+@pytest.mark.parametrize(("name", "whole"), [("gated", False), slow("vocab loss", True)])
 def test_inside_the_callers_shard_map_with_the_sequence_split(name, whole):
     tokens = jax.P("data", "model")
     with on_mesh((2, 2)):
@@ -106,7 +107,7 @@ def test_inside_the_callers_shard_map_with_the_sequence_split(name, whole):
         assert_step_is_right(name, jax.jit(adapter_step(on_shard))(layer, *inputs))
 
 
-@pytest.mark.parametrize("parallel", ["column", "row"])
+@pytest.mark.parametrize("parallel", [slow("column"), "row"])
 def test_replicas_stay_equal_over_two_steps(parallel):
     rng = np.random.default_rng(0)
     x, a, b = (rng.standard_normal(shape, np.float32) for shape in [(5, 16), (2, 16), (16, 2)])
@@ -145,7 +146,7 @@ def test_adding_and_merging_follow_the_kernels_mesh_from_outside_it(kind):
     assert relative_error(layer.export_weights()["weight"], weights["weight"] + alpha / 2 * b @ a) < 1e-6
 
 
-@pytest.mark.parametrize("kind", ["explicit", "auto"])
+@pytest.mark.parametrize("kind", [slow("explicit"), "auto"])
 def test_the_bare_op_on_sharded_arrays(kind):
     arrays, ids = mlp_weights(12, 16, (2, 3, 2), count=2) | {"x": X}, some_ids((4,), 2)
     expected = jax.jit(with_gradients(lambda arrays: reference.lora_gated_mlp(**arrays, adapter_ids=ids)))(arrays)

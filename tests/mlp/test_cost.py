@@ -10,6 +10,7 @@ import pytest
 import pallas_kernels as pk
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import abstract, product_count, saved_shapes, training_step
+from tests.support.sweeps import slow
 
 plain = functools.partial(pk.gated_mlp, implementation="xla")
 tiled_gated = functools.partial(pk.tiled_gated_mlp, num_shards=4, implementation="xla")
@@ -33,7 +34,7 @@ def test_saved_activations(op, inputs, expected):
 
 
 @pytest.mark.parametrize(
-    ("wrt", "products"), [((0, 1, 2, 3), 9), ((0,), 6), ((1, 2, 3), 7), ((3,), 4), ((1,), 5), ((0, 3), 7)]
+    ("wrt", "products"), [((0, 1, 2, 3), 9), ((0,), 6), slow((1, 2, 3), 7), ((3,), 4), slow((1,), 5), slow((0, 3), 7)]
 )
 def test_frozen_inputs_cost_no_products(wrt, products):
     assert product_count(training_step(plain, wrt), *INPUTS, X) == products

@@ -12,19 +12,22 @@ from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import abstract, fused_kernels, positional, training_step
 from tests.support.kernels import lower_for_h100
 from tests.support.offline import compile_offline
+from tests.support.sweeps import slow
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 plain, tiled = (functools.partial(op, implementation="mosaic") for op in (pk.gated_mlp, pk.tiled_gated_mlp))
 
 
-@pytest.mark.parametrize(("tokens", "hidden", "intermediate"), [(1, 576, 1536), (1001, 896, 4864), (4099, 3584, 18944)])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "intermediate"), [slow(1, 576, 1536), (1001, 896, 4864), slow(4099, 3584, 18944)]
+)
 def test_real_models_take_the_fused_kernels_at_any_token_count(tokens, hidden, intermediate):
     inputs = abstract(tokens, hidden, intermediate)
     text = lower_for_h100(training_step(plain), *inputs, inputs[0])
     assert fused_kernels(text) == {"gated_product", "gated_gradients_from_product"}
 
 
-@pytest.mark.parametrize(("save_product", "limit_mib"), [(False, 1440), (True, 960)])
+@pytest.mark.parametrize(("save_product", "limit_mib"), [slow(False, 1440), (True, 960)])
 def test_the_plain_op_holds_three_intermediate_arrays_or_two(save_product, limit_mib):
     inputs = abstract(16384, 4096, 14336)
     build = compile_offline(training_step(functools.partial(plain, save_product=save_product)), *inputs, inputs[0])
@@ -32,7 +35,7 @@ def test_the_plain_op_holds_three_intermediate_arrays_or_two(save_product, limit
     assert build.scratch_mib <= limit_mib
 
 
-@pytest.mark.parametrize("tokens", [(131072,), (10, 131071)])
+@pytest.mark.parametrize("tokens", [slow((131072,)), (10, 131071)])
 def test_the_tiled_op_needs_the_same_scratch_for_any_batch(tokens):
     inputs = abstract(tokens, 4096, 14336)
     build = compile_offline(training_step(tiled), *inputs, inputs[0])
@@ -40,6 +43,7 @@ def test_the_tiled_op_needs_the_same_scratch_for_any_batch(tokens):
     assert build.scratch_mib <= 1280
 
 
+@pytest.mark.exhaustive
 def test_frozen_weights_get_no_gradient_buffers():
     inputs = abstract(32768, 4096, 14336)
     build = compile_offline(training_step(tiled, [0]), *inputs, inputs[0])
@@ -53,6 +57,7 @@ def test_xla_does_not_merge_the_products_of_a_small_batch():
     assert "concatenate(" not in build.executable.as_text()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("op", [plain, tiled])
 def test_the_heaviest_epilogues_fit_in_registers(op):
     inputs = abstract(4096, 896, 4864, dtype=jnp.float16, biases=True, layout="OI")
@@ -64,7 +69,10 @@ def test_the_heaviest_epilogues_fit_in_registers(op):
 
 @pytest.mark.parametrize(
     "op",
-    [functools.partial(pk.tiled_gated_mlp, implementation="xla"), functools.partial(pk.tiled, reference.gated_mlp)],
+    [
+        functools.partial(pk.tiled_gated_mlp, implementation="xla"),
+        slow(functools.partial(pk.tiled, reference.gated_mlp)),
+    ],
 )
 def test_only_one_layer_holds_float32_sums_at_a_time(op):
     def model(x, *weights):

@@ -12,6 +12,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import arrays, positional
 from tests.support.accuracy import assert_accurate, in_float64, relative_error, with_gradients
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 P = jax.P
@@ -41,7 +42,9 @@ def collectives_in_loops(compiled_text):
     return re.findall(r"= (.*?) (?:all-reduce|all-gather|reduce-scatter)\(", "\n".join(computations))
 
 
-@pytest.mark.parametrize(("op", "tokens"), [(summed(pk.tiled_gated_mlp, num_shards=4), 37), (summed(pk.gated_mlp), 1)])
+@pytest.mark.parametrize(
+    ("op", "tokens"), [(summed(pk.tiled_gated_mlp, num_shards=4), 37), slow(summed(pk.gated_mlp), 1)]
+)
 def test_split_tokens_and_kernels(op, tokens):
     step, inputs = with_gradients(on_shards(op, mesh_of(2, 2))), arrays((2, tokens), 16, 44)
     assert_accurate(step, with_gradients(reference.gated_mlp), *inputs, dtype=jnp.float32)
@@ -64,13 +67,13 @@ def test_tiled_with_a_collective_inside():
     assert_accurate(step, with_gradients(reference.gated_mlp), *arrays((2, 37), 16, 44), dtype=jnp.float32)
 
 
-@pytest.mark.parametrize("op", [pk.gated_mlp, pk.tiled_gated_mlp])
+@pytest.mark.parametrize("op", [pk.gated_mlp, slow(pk.tiled_gated_mlp)])
 def test_fused_kernels_on_split_kernels(op, mosaic):
     step = with_gradients(on_shards(summed(op, implementation=mosaic), mesh_of(1, 2)))
     assert_accurate(step, with_gradients(reference.gated_mlp), *arrays(8, 64, 128, dtype="bfloat16"), dtype="bfloat16")
 
 
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+@pytest.mark.parametrize("kind", [slow(jax.sharding.AxisType.Explicit), jax.sharding.AxisType.Auto])
 @pytest.mark.parametrize(
     "op",
     [positional(pk.tiled_gated_mlp, num_shards=4), functools.partial(pk.tiled, reference.gated_mlp, num_shards=4)],

@@ -11,6 +11,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import arrays
 from tests.support.accuracy import assert_accurate, normal, with_gradients
+from tests.support.sweeps import slow
 
 
 def linear(x, kernel, bias):
@@ -23,7 +24,9 @@ def assert_same_when_tiled(fn, *inputs, num_shards=4):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("leading", "num_shards"), [((2, 37), 4), ((1,), 4), ((), 2), ((0, 3), 2), ((4200,), None)])
+@pytest.mark.parametrize(
+    ("leading", "num_shards"), [((2, 37), 4), slow((1,), 4), slow((), 2), ((0, 3), 2), slow((4200,), None)]
+)
 def test_a_linear_layer_of_another_width(leading, num_shards):
     inputs = normal(0, (*leading, 6)), normal(1, (6, 11)), normal(2, (11,))
     assert_same_when_tiled(linear, *inputs, num_shards=num_shards)
@@ -86,6 +89,7 @@ def test_eager_gradients_with_numpy_parameters():
     assert (jax.grad(lambda x: pk.tiled(jnp.matmul, x, kernel, num_shards=2).sum())(x) == 3).all()
 
 
+@pytest.mark.exhaustive
 def test_a_hundred_parameters():
     scales = [jnp.float32(i) for i in range(100)]
     total = jax.grad(lambda scales: pk.tiled(lambda x, s: x * sum(s), jnp.ones((5, 2)), scales, num_shards=1).sum())

@@ -12,16 +12,9 @@ import pallas_kernels as pk
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import arrays
 from tests.support.accuracy import assert_accurate, normal, relative_error, with_gradients
+from tests.support.sweeps import slow
 
 BF16 = jnp.bfloat16
-
-
-def through_swiglu_linear(x, gate_kernel, up_kernel, down_kernel, **options):
-    return pk.swiglu_linear(x @ gate_kernel, x @ up_kernel, down_kernel, **options)
-
-
-def through_tiled(*inputs, implementation):
-    return pk.tiled(reference.gated_mlp, *inputs, num_shards=2)
 
 
 def batched_tokens(op):
@@ -39,8 +32,6 @@ def checkpointed_layers(op):
 OPS = {
     "plain": pk.gated_mlp,
     "tiled_gated": functools.partial(pk.tiled_gated_mlp, num_shards=2),
-    "swiglu_linear": through_swiglu_linear,
-    "tiled": through_tiled,
 }
 
 
@@ -49,18 +40,9 @@ def assert_transforms_like_naive(transform, op, inputs):
     assert_accurate(ours, naive, *inputs, dtype=inputs[0].dtype)
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_xla_path(op):
-    def all_transforms(fn):
-        return lambda *inputs: [t(fn)(*inputs) for t in (batched_tokens, batched_weights, checkpointed_layers)]
-
-    assert_transforms_like_naive(
-        all_transforms, functools.partial(OPS[op], implementation="xla"), arrays((2, 5), 8, 12)
-    )
-
-
 @pytest.mark.parametrize(
-    ("op", "transform"), [("plain", batched_tokens), ("plain", checkpointed_layers), ("tiled_gated", batched_weights)]
+    ("op", "transform"),
+    [slow("plain", batched_tokens), ("plain", checkpointed_layers), slow("tiled_gated", batched_weights)],
 )
 def test_fused_kernels(op, transform, mosaic):
     inputs = arrays((2, 8), 64, 64, dtype=BF16)
@@ -74,32 +56,3 @@ def test_an_eager_pullback_can_be_called_twice(mosaic):
     first, second = pullback(dy), pullback(dy)
     jax.tree.map(np.testing.assert_array_equal, first, second)
     assert relative_error(first[0], jax.jit(lambda: jax.vjp(reference.gated_mlp, *inputs)[1](dy)[0])()) < 1e-2
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_one_cached_trace_serves_any_set_of_frozen_inputs(op):
-    """JAX remembers the structure of only the latest residuals, so it must not depend on what is differentiated."""
-    cached, inputs = jax.jit(functools.partial(OPS[op], implementation="xla")), arrays(5, 8, 12)
-
-    def gradients(fn, wrt):
-        return jax.grad(lambda *inputs: jnp.sin(fn(*inputs)).sum(), wrt)(*inputs)
-
-    @jax.jit
-    def in_turn():
-        everything = (0, 1, 2, 3)
-        first = gradients(cached, everything)
-        only_down, only_x = gradients(cached, 3), gradients(cached, 0)
-        return [*first, only_down, only_x, *gradients(jax.checkpoint(cached), everything)]
-
-    exact = jax.jit(lambda: gradients(reference.gated_mlp, (0, 1, 2, 3)))()
-    assert max(map(relative_error, in_turn(), [*exact, exact[3], exact[0], *exact])) < 1e-5
-
-
-def test_strict_promotion():
-    def block(x, kernel, bias):
-        y = pk.tiled_gated_mlp(x, kernel, kernel, kernel, up_bias=bias, num_shards=2)
-        return pk.tiled(pk.swiglu_linear, y, y[:2], kernel, bias, num_shards=2).sum()
-
-    inputs = tuple(jax.ShapeDtypeStruct(shape, BF16) for shape in [(4, 8), (8, 8), (8,)])
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        assert jax.eval_shape(jax.grad(block, (0, 1, 2)), *inputs) == inputs

@@ -11,6 +11,7 @@ import pallas_kernels as pk
 from pallas_kernels.reference import mlp as reference
 from tests.mlp.support import arrays, assert_matches_naive, positional
 from tests.support.accuracy import assert_accurate, normal, relative_error, with_gradients
+from tests.support.sweeps import slow
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 four_tiles = functools.partial(pk.tiled_gated_mlp, num_shards=4)
@@ -27,9 +28,9 @@ def test_awkward_shapes_with_biases(op, implementation):
     ("op", "activation", "layout", "dtype", "weight_dtype"),
     [
         (pk.gated_mlp, "gelu_tanh", "OI", BF16, F32),
-        (pk.gated_mlp, "gelu_exact", "IO", F32, BF16),
-        (pk.gated_mlp, "silu", "OI", F16, F16),
-        (four_tiles, "gelu_exact", "OI", BF16, BF16),
+        slow(pk.gated_mlp, "gelu_exact", "IO", F32, BF16),
+        slow(pk.gated_mlp, "silu", "OI", F16, F16),
+        slow(four_tiles, "gelu_exact", "OI", BF16, BF16),
         (four_tiles, "gelu_tanh", "IO", F16, F32),
     ],
 )
@@ -38,7 +39,7 @@ def test_activations_layouts_and_mixed_dtypes(op, activation, layout, dtype, wei
     assert_matches_naive(op, inputs, activation=activation, kernel_layout=layout, implementation="xla")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [slow(0), slow(1), slow(2), 3])
 def test_random_sizes_and_tile_counts(seed):
     random = np.random.default_rng(seed)
     leading = tuple(random.integers(1, 7, size=seed).tolist())
@@ -46,14 +47,16 @@ def test_random_sizes_and_tile_counts(seed):
     assert_matches_naive(pk.tiled_gated_mlp, inputs, num_shards=random.integers(1, 9), implementation="xla")
 
 
-@pytest.mark.parametrize(("tokens", "num_shards"), [(1, 4), (3, 100), (9, 4), (4200, None)])
+@pytest.mark.parametrize(("tokens", "num_shards"), [slow(1, 4), (3, 100), slow(9, 4), slow(4200, None)])
 def test_tile_counts_that_do_not_fit_the_tokens(tokens, num_shards):
     inputs = arrays(tokens, 8, 12, biases=True)
     assert_matches_naive(pk.tiled_gated_mlp, inputs, num_shards=num_shards, implementation="xla")
 
 
 @both_ops
-@pytest.mark.parametrize("sizes", [((2, 0), 64, 64), (5, 64, 0), (5, 0, 64, 64)], ids=["tokens", "inner", "hidden"])
+@pytest.mark.parametrize(
+    "sizes", [((2, 0), 64, 64), slow((5, 64, 0)), slow((5, 0, 64, 64))], ids=["tokens", "inner", "hidden"]
+)
 def test_empty_axes(op, sizes, mosaic):
     inputs = arrays(*sizes, dtype=BF16, biases=True)
     # Not against float64: on a GPU, XLA aborts on such a product of depth zero.
@@ -89,7 +92,7 @@ def test_swiglu_linear(implementation):
     assert_accurate(with_gradients(ours), with_gradients(reference.swiglu_linear), *inputs, dtype=F32)
 
 
-@pytest.mark.parametrize(("gate_dtype", "up_dtype", "kernel_dtype"), [(BF16, BF16, F32), (BF16, F32, F16)])
+@pytest.mark.parametrize(("gate_dtype", "up_dtype", "kernel_dtype"), [(BF16, BF16, F32), slow(BF16, F32, F16)])
 def test_swiglu_linear_in_mixed_dtypes_and_pytorch_order(gate_dtype, up_dtype, kernel_dtype):
     inputs = normal(0, (33, 44), gate_dtype), normal(1, (33, 44), up_dtype), normal(2, (9, 44), kernel_dtype)
     ours, naive = (functools.partial(fn, kernel_layout="OI") for fn in (pk.swiglu_linear, reference.swiglu_linear))

@@ -82,6 +82,7 @@ def test_swapped_layers_keep_their_parameters_values_and_gradients(choices):
     assert set(fm.accelerate(model, gated_mlps=CLASSES).skipped.values()) == {"it is swapped already"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.cpu
 def test_a_sharded_model():
     with on_mesh((2, 4), "auto"):
