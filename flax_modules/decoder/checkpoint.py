@@ -62,6 +62,9 @@ def _read(source: Folder, stack: contextlib.ExitStack) -> tuple[DecoderConfig, d
     with _blaming(path):  # before any weight is downloaded
         config_json.require_supported(entries)
     tensors = model_folder.open_tensors(source, entries, stack)
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOATS:
+            raise ValueError(f"{source.label}: {name} has dtype {tensor.dtype}; use unquantised weights.")
     _require_sizes(source, tensors, entries)
     with _blaming(path):
         config = config_json.from_json(entries)
@@ -76,7 +79,7 @@ def _read(source: Folder, stack: contextlib.ExitStack) -> tuple[DecoderConfig, d
         # A tied table may be stored under either of its names, or both. Like transformers, untie two that differ.
         head = tensors[HEAD]
         table = tensors.setdefault(EMBEDDING, head)
-        if is_tied := table is head or np.array_equal(_floats(source, HEAD, head), _floats(source, EMBEDDING, table)):
+        if is_tied := table is head or np.array_equal(head.read(), table.read()):
             del tensors[HEAD]
         else:
             message = f"{source.label} ties its head, but stores a different {HEAD}; the model is loaded untied."
@@ -87,18 +90,10 @@ def _read(source: Folder, stack: contextlib.ExitStack) -> tuple[DecoderConfig, d
 def _require_sizes(source: Folder, tensors: Mapping[str, Tensor], entries: Mapping[str, Any]) -> None:
     """Describing a model takes time and memory in proportion to its depth and its heads' size, so those come first."""
     stored = {match[1] for name in tensors if (match := re.match(r"model\.layers\.(\d+)\.", name))}
-    if (layers := entries["num_hidden_layers"]) > len(stored):
-        raise ValueError(
-            f"{source.label} does not match its {CONFIG}: num_hidden_layers={layers}, but the files hold "
-            f"{len(stored)} layers."
-        )
     widest = max((size for tensor in tensors.values() if math.prod(tensor.shape) for size in tensor.shape), default=0)
-    for name in config_json.WIDTHS:
-        if (entries.get(name) or 0) > widest:
-            raise ValueError(
-                f"{source.label} does not match its {CONFIG}: {name}={entries[name]}, but no tensor has an axis "
-                f"longer than {widest}."
-            )
+    for name, most in ({"num_hidden_layers": len(stored)} | dict.fromkeys(config_json.WIDTHS, widest)).items():
+        if (size := entries.get(name) or 0) > most:
+            raise ValueError(f"{source.label}: {CONFIG} has {name}={size}, but the weights allow at most {most}.")
 
 
 def _require_match(source: Folder, tensors: Mapping[str, Tensor], slots: Weights) -> None:
@@ -111,17 +106,6 @@ def _require_match(source: Folder, tensors: Mapping[str, Tensor], slots: Weights
     for name, (_, storage) in slots.items():
         if (shape := tensors[name].shape) != storage.torch_shape:
             raise ValueError(f"{source.label}: {name} has shape {shape}, but {CONFIG} implies {storage.torch_shape}.")
-        _require_float(source, name, tensors[name])
-
-
-def _require_float(source: Folder, name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in FLOATS:
-        raise ValueError(f"{source.label}: {name} has dtype {tensor.dtype}; use unquantised weights.")
-
-
-def _floats(source: Folder, name: str, tensor: Tensor) -> np.ndarray:
-    _require_float(source, name, tensor)
-    return tensor.read()
 
 
 @contextlib.contextmanager

@@ -4,28 +4,16 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 import numpy as np
 
 import pallas_kernels
+from flax_modules.decoder.families import FAMILIES, OPTIONS, Family
 from flax_modules.layers import arguments
-from flax_modules.layers.mlp import GATED_ACTIVATIONS, GatedActivation
+from pallas_kernels.internal import GATED_ACTIVATIONS, GatedActivation, require_choice
 
-ModelType = Literal["llama", "mistral", "qwen2", "qwen3", "gemma2"]
-MODEL_TYPES: tuple[ModelType, ...] = get_args(ModelType)
-
-# transformers would ignore these settings in any other family, so a saved model would differ from ours.
-FAMILIES_WITH: dict[str, tuple[ModelType, ...]] = {
-    "attention_bias": ("llama", "qwen3", "gemma2"),
-    "mlp_bias": ("llama",),
-    "sliding_window": ("mistral", "qwen2", "qwen3", "gemma2"),
-    "layer_types": ("mistral", "qwen2", "qwen3", "gemma2"),
-    "query_pre_attn_scalar": ("gemma2",),
-    "attn_logit_softcapping": ("gemma2",),
-    "final_logit_softcapping": ("gemma2",),
-}
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -38,8 +26,7 @@ class DecoderConfig:
     """A decoder's architecture, mostly under the names of transformers' `config.json`.
 
     Attributes:
-      model_type: The family. "qwen2" has biases on queries, keys and values, and "qwen3" normalises each query and
-        key head. "gemma2" scales the embeddings, adds 1 to the norms' scales, and normalises each branch's output.
+      model_type: The family, as transformers names it: "llama", "mistral", "qwen2", "qwen3" or "gemma2".
       num_key_value_heads: None means one for each query head.
       head_dim: None means `hidden_size // num_attention_heads`.
       rope_scaling: The `scaling` of `pallas_kernels.rope_tables`.
@@ -58,7 +45,7 @@ class DecoderConfig:
     num_attention_heads: int
     num_key_value_heads: int | None = None
     head_dim: int | None = None
-    model_type: ModelType = "llama"
+    model_type: str = "llama"
     activation: GatedActivation = "silu"
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
@@ -83,11 +70,12 @@ class DecoderConfig:
 
     def __post_init__(self, files: Mapping[str, bytes] | None) -> None:
         object.__setattr__(self, "files", dict(files) if files else None)
-        arguments.require_choice("model_type", self.model_type, MODEL_TYPES)
-        arguments.require_choice("activation", self.activation, GATED_ACTIVATIONS)
+        require_choice("model_type", self.model_type, FAMILIES)
+        require_choice("activation", self.activation, GATED_ACTIVATIONS)
         self._check_values()
-        for name, families in FAMILIES_WITH.items():
-            if getattr(self, name) and self.model_type not in families:
+        for name in OPTIONS:
+            if getattr(self, name) and name not in self._family.options:
+                families = [key for key, family in FAMILIES.items() if name in family.options]
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} is no setting of model_type={self.model_type!r}; "
                     f"leave it out, or choose from {', '.join(families)}."
@@ -119,6 +107,10 @@ class DecoderConfig:
         kinds = self.layer_types or (SLIDING,) * self.num_hidden_layers
         return tuple(self.sliding_window if kind == SLIDING else None for kind in kinds)
 
+    @property
+    def _family(self) -> Family:
+        return FAMILIES[self.model_type]
+
     def rope_tables(self, positions: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
         return pallas_kernels.rope_tables(positions, self.head_size, theta=self.rope_theta, scaling=self.rope_scaling)
 
@@ -137,7 +129,7 @@ class DecoderConfig:
                 raise ValueError(f"{name}={value!r} must be a positive number.")
             object.__setattr__(self, name, float(value))
         for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
-            arguments.require_choice(name, getattr(self, name), (False, True))
+            require_choice(name, getattr(self, name), (False, True))
             object.__setattr__(self, name, bool(getattr(self, name)))
         if self.pad_token_id is not None:
             if self.pad_token_id not in range(-self.vocab_size, self.vocab_size):
@@ -150,7 +142,7 @@ class DecoderConfig:
                 f"layer_types has {len(kinds)} entries; it needs num_hidden_layers={self.num_hidden_layers}."
             )
         for index, kind in enumerate(kinds):
-            arguments.require_choice(f"layer_types[{index}]", kind, (FULL, SLIDING))
+            require_choice(f"layer_types[{index}]", kind, (FULL, SLIDING))
         if SLIDING in kinds and self.sliding_window is None:
             raise ValueError(f"layer_types holds {SLIDING!r}, but sliding_window is None; give the window's size.")
 

@@ -36,7 +36,7 @@ class Block(Layer):
         self, config: DecoderConfig, window: int | None, tiled: bool, linear: dict[str, Any], norm: dict[str, Any]
     ) -> None:
         hidden, wide = config.hidden_size, config.intermediate_size
-        self.norms_outputs = config.model_type == "gemma2"
+        self.norms_outputs = config._family.norms_outputs
         self.input_layernorm = RMSNorm(hidden, **norm)
         self.self_attn = Attention(config, window, linear, norm)
         self.post_attention_layernorm = RMSNorm(hidden, **norm)
@@ -124,9 +124,7 @@ class Decoder(Layer):
         split = {"axis": self.axis, "fsdp_axis": _unless_absent(fsdp_axis, _DEFAULT_FSDP_AXIS), **shared}
         init = _normal(config.initializer_range)
         linear = {"kernel_init": init, **split}
-        norm = {"epsilon": config.rms_norm_eps, **shared}
-        if config.model_type == "gemma2":
-            norm |= {"offset": 1.0, "casting_mode": "gemma"}
+        norm = {"epsilon": config.rms_norm_eps, **config._family.norm_options, **shared}
 
         sizes = config.vocab_size, config.hidden_size
         self.embed_tokens = Embedding(*sizes, parallel="vocab", gather_output=True, embedding_init=init, **split)
@@ -233,7 +231,7 @@ class Decoder(Layer):
         config, x = self.config, self.embed_tokens(ids)
         if config.pad_token_id is not None:
             x = jnp.where((ids == config.pad_token_id % config.vocab_size)[..., None], jax.lax.stop_gradient(x), x)
-        if config.model_type == "gemma2":
+        if config._family.scales_embeddings:
             x *= jnp.asarray(config.hidden_size**0.5, x.dtype)
         tables = config.rope_tables(positions)
         run = _run_block_again_backward if self.remat else _run_block

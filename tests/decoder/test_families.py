@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from flax_modules import Decoder
+from flax_modules.decoder.families import FAMILIES
 from tests.decoder import families
 from tests.decoder.families import assert_agrees, expected, loss_and_gradients, slow
 from tests.modules.meshes import on_mesh
@@ -23,7 +24,7 @@ def padded_batch():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("family", ["llama", "gemma2", *map(slow, ["mistral", "qwen2", "qwen3"])])
+@pytest.mark.parametrize("family", [name if name in ("llama", "gemma2") else slow(name) for name in FAMILIES])
 def test_loss_gradients_and_logits(family, saved):
     reference, folder = saved(family)
     ids, labels = families.batch()

@@ -1,0 +1,59 @@
+"""What sets each family of models apart from Llama. A new family is one more record in `FAMILIES`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    name: str  # how transformers' class names start
+    # The optional fields of `DecoderConfig` that it has, each with transformers' value for a file that lacks it.
+    options: Mapping[str, Any]
+    defaults: Mapping[str, Any]  # the same for other entries, where `DecoderConfig` would assume otherwise
+    activation_entry: str = "hidden_act"
+    has_qkv_bias: bool = False
+    norms_heads: bool = False  # each query and key head
+    norms_outputs: bool = False  # of attention and of the MLP
+    scales_embeddings: bool = False
+    norm_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of every `RMSNorm`
+    # Which layers have the window in a file without `layer_types`. By default, all.
+    has_window_switch: bool = False  # if `use_sliding_window`, those from `max_window_layers` on
+    full_attention_period: int = 0  # all but the last of each so many
+    # What transformers insists on, and the decoder does not.
+    heads_divide_hidden: bool = False
+    max_initializer_range: float = math.inf
+
+
+_WINDOWS = {"sliding_window": 4096, "layer_types": None}
+_NO_BIAS = {"attention_bias": False}
+_QWEN = {"num_key_value_heads": 32, "max_window_layers": 28, "max_position_embeddings": 32768}
+FAMILIES = {
+    "llama": Family(
+        "Llama",
+        _NO_BIAS | {"mlp_bias": False},
+        {"max_position_embeddings": 2048},
+        heads_divide_hidden=True,
+        max_initializer_range=1,
+    ),
+    "mistral": Family("Mistral", _WINDOWS, {"num_key_value_heads": 8, "max_position_embeddings": 131072}),
+    "qwen2": Family("Qwen2", _WINDOWS, _QWEN, has_qkv_bias=True, has_window_switch=True),
+    "qwen3": Family("Qwen3", _WINDOWS | _NO_BIAS, _QWEN | {"head_dim": 128}, norms_heads=True, has_window_switch=True),
+    "gemma2": Family(
+        "Gemma2",
+        _WINDOWS
+        | _NO_BIAS
+        | {"query_pre_attn_scalar": 256, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 8192}
+        | {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "pad_token_id": 0},
+        activation_entry="hidden_activation",
+        norms_outputs=True,
+        scales_embeddings=True,
+        norm_options={"offset": 1.0, "casting_mode": "gemma"},
+        full_attention_period=2,
+        heads_divide_hidden=True,
+    ),
+}
+# transformers would ignore one of these in a family that lacks it, so a saved model would differ from ours.
+OPTIONS = sorted({name for family in FAMILIES.values() for name in family.options})
