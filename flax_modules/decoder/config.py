@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -61,14 +61,17 @@ class DecoderConfig:
     pad_token_id: int | None = None
     initializer_range: float = 0.02
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False, repr=False)
-    # Not a field, so that `dataclasses.asdict` gives settings that can be logged. `dataclasses.replace` keeps it.
-    files: dataclasses.InitVar[Mapping[str, bytes] | None] = None
+    if TYPE_CHECKING:
+        files: Mapping[str, bytes] | None = None
+    else:
+        # Not a field, so that `dataclasses.asdict` gives settings that can be logged. `dataclasses.replace` keeps it.
+        files: dataclasses.InitVar[Mapping[str, bytes] | None] = None
 
     def __eq__(self, other: object) -> bool:
         # `jit` returns a model with the configuration that it first saw, so equal ones must have equal files.
         return type(other) is type(self) and vars(other) == vars(self)
 
-    def __post_init__(self, files: Mapping[str, bytes] | None) -> None:
+    def __post_init__(self, files: Mapping[str, bytes] | None = None) -> None:  # noqa: RUF033
         object.__setattr__(self, "files", dict(files) if files else None)
         require_choice("model_type", self.model_type, FAMILIES)
         require_choice("activation", self.activation, GATED_ACTIVATIONS)

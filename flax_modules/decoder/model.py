@@ -159,7 +159,7 @@ class Decoder(Layer):
         """
         hub = {"token": token, "cache_dir": cache_dir, "local_files_only": bool(local_files_only)}
 
-        def build(config: DecoderConfig) -> Self:
+        def build(config: DecoderConfig) -> Any:
             model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), **options))
             model._add_lora(lora_rank, lora_alpha, nnx.Rngs(0) if rngs is None else rngs)
             return model
