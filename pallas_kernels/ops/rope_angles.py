@@ -34,6 +34,7 @@ _FURTHER_KEYS = {
 _OTHER_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", _LONGEST, _CONTEXT)
 
 
+@jax.named_scope("rope_tables")
 def rope_tables(
     positions: ArrayLike,
     rotary_dim: int,
