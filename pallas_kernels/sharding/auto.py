@@ -69,6 +69,12 @@ def _obstacle(call: Call, mesh: AbstractMesh, operands: Arrays) -> str | None:
     if mesh.manual_axes and len(open_axes(mesh)) > 1:
         # The callback would see the devices renumbered, in an order that it is not told.
         return "inside shard_map it can follow only one open axis. Make these axes manual too, or Explicit"
+    if jax.config.jax_compilation_cache_dir and jax.config.jax_remove_custom_partitioning_ptr_from_cache_key:
+        # The callback's address is all that tells two calls apart, so one would get the other's program.
+        return (
+            "the compilation cache would confuse its calls. Turn off "
+            "jax_remove_custom_partitioning_ptr_from_cache_key, or make these axes Explicit"
+        )
     traced = jax.make_jaxpr(functools.partial(launch, execute_by_types, call, mesh, values))(Inputs(operands))
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         return "its function closes over traced arrays. Pass them as arguments, or make these axes Explicit"

@@ -76,6 +76,22 @@ def test_a_callback_on_an_auto_mesh(gather_warnings):
     assert "calls back to Python" in message
 
 
+def test_options_stay_in_a_cache_key_that_drops_the_callbacks_address(gather_warnings):
+    """Calls that differed only in that address would get each other's programs."""
+    flag, mesh = "jax_remove_custom_partitioning_ptr_from_cache_key", make_mesh("auto")
+    jax.config.update(flag, True)
+    try:
+        for eps in (0.0, 3.0):
+            op, naive = (functools.partial(fn, eps=eps) for fn in (pk.rms_norm, rows.rms_norm))
+            with jax.set_mesh(mesh):
+                assert "CustomSPMDPartitioning" not in jax.jit(op).lower(X).as_text()
+                actual = jax.jit(op)(X)
+            assert_matches(actual, naive, X)
+    finally:
+        jax.config.update(flag, False)
+    assert f"Turn off {flag}" in gather_warnings()[0]
+
+
 def test_two_auto_axes_inside_shard_map(gather_warnings):
     mesh = make_mesh("auto", (2, 2, 2), ("stage", "data", "model"))
     partly = jax.shard_map(pk.rms_norm, in_specs=(P("stage"), P()), out_specs=P("stage"), axis_names={"stage"})
