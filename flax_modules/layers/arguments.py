@@ -8,7 +8,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import Implementation
-from pallas_kernels.internal import require_choice as require_choice
 from pallas_kernels.internal import require_implementation, stray_id
 
 

@@ -16,7 +16,7 @@ from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, make_placement, require_divisible
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-from pallas_kernels.internal import add_bias
+from pallas_kernels.internal import add_bias, require_choice
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 DEFAULT_BIAS_INIT = nnx.initializers.zeros_init()
@@ -86,7 +86,7 @@ class Linear(Adaptable):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        arguments.require_choice("parallel", parallel, ("column", "row", None))
+        require_choice("parallel", parallel, ("column", "row", None))
         self.in_features = arguments.positive("in_features", in_features)
         self.out_features = arguments.positive("out_features", out_features)
         self.use_bias = use_bias

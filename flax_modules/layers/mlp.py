@@ -91,7 +91,7 @@ class GatedMLP(_FeedForward):
       intermediate_size: By default two thirds of `hidden_ratio * hidden_size`, rounded up to a multiple of 256.
       activation: "silu" for SwiGLU; "gelu_tanh" or "gelu_exact" for GeGLU.
       tiled: Keep only the input for the backward pass, and work through the tokens in up to `num_shards` tiles.
-      save_product: As in `pallas_kernels.gated_mlp`. It has no effect while the layer has adapters.
+      save_product: As in `pallas_kernels.gated_mlp`. None is its default.
       axis: The mesh axis that splits the intermediate features. Its devices form one tensor-parallel group.
       scatter_axis: For sequence parallelism, the array axis along which `axis` splits the input and the output.
 
@@ -109,7 +109,7 @@ class GatedMLP(_FeedForward):
         activation: GatedActivation = "silu",
         tiled: bool = False,
         num_shards: int | None = None,
-        save_product: bool = False,
+        save_product: bool | None = None,
         use_bias: bool = False,
         axis: str | None = None,
         reduce_output: bool = True,
@@ -158,7 +158,7 @@ class GatedMLP(_FeedForward):
         self, x: ArrayLike, *, adapter_ids: ArrayLike | None = None, reduce_output: bool | None = None
     ) -> jax.Array:
         options = {"activation": self.activation, "tiled": self.tiled, "num_shards": self.num_shards}
-        options["save_product"] = self.save_product
+        options["save_product"] = self.save_product is not False
         return self._run(_gated_mlp, x, (self.gate_proj, self.up_proj), adapter_ids, reduce_output, **options)
 
 
@@ -255,6 +255,7 @@ def _gated_mlp(
             adapters |= {f"{name}_lora_a": layer.lora.a, f"{name}_lora_b": layer.lora.b, "adapter_ids": layer.lora.ids}
     if adapters:
         static = {name: options.pop(name) for name in ("activation", "implementation")}
+        static["save_product"] = save_product
         arrays = {"gate_kernel": gate.kernel, "up_kernel": up.kernel, "down_kernel": down.kernel} | adapters | options
 
         def adapted(x: jax.Array, arrays: dict[str, Any]) -> jax.Array:

@@ -14,7 +14,7 @@ from flax_modules.layers.parameters import Initializer, Layer, Storage, Weights
 from flax_modules.parallel import manual
 from flax_modules.parallel.placement import make_placement, require_divisible
 from pallas_kernels import Implementation
-from pallas_kernels.internal import mesh_of
+from pallas_kernels.internal import mesh_of, require_choice
 
 
 class RMSNorm(Layer):
@@ -43,7 +43,7 @@ class RMSNorm(Layer):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        arguments.require_choice("casting_mode", casting_mode, ("llama", "gemma", "none"))
+        require_choice("casting_mode", casting_mode, ("llama", "gemma", "none"))
         self.epsilon = epsilon
         self.use_scale = use_scale
         self.dtype = dtype

@@ -18,7 +18,7 @@ from flax_modules.lora.adapter import Adaptable, Lora
 from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, Placement, axis_size, make_placement
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-from pallas_kernels.internal import Placed, as_axes, mesh_of, round_up, varying_axes
+from pallas_kernels.internal import Placed, as_axes, mesh_of, require_choice, round_up, varying_axes
 
 type Parallel = Literal["vocab", "column", "row"] | None
 
@@ -35,7 +35,7 @@ class _VocabularyLayer(Layer):
     def _lay_out(
         self, num_embeddings: int, features: int, layout: Literal["VH", "HV"], parallel: Parallel, pad_to_multiple: int
     ) -> None:
-        arguments.require_choice("parallel", parallel, ("vocab", "column", "row", None))
+        require_choice("parallel", parallel, ("vocab", "column", "row", None))
         by_features, scatter_axis = parallel == "row", self._placement.scatter_axis
         if by_features and scatter_axis is not None:
             raise ValueError(f"scatter_axis={scatter_axis} needs parallel='vocab'; a row layer splits the features.")

@@ -50,7 +50,8 @@ def run_on_shards(
     """
     mesh = _open_mesh(operands)
     if mesh is None:
-        return warn_if_mesh_is_hidden(op, local(*operands, **options))
+        with jax.named_scope(op):
+            return warn_if_mesh_is_hidden(op, local(*operands, **options))
     meaning: dict[str, Any] = {"whole": whole, "summed": summed, "keeps": keeps, "named": named, "follows": follows}
     call = describe(op, local, rule, operands, options, **meaning, open_axes=mesh.explicit_axes + mesh.auto_axes)
     _require_varying_types(call, mesh)

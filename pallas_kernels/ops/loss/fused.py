@@ -169,7 +169,6 @@ def _on_shard(
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-@jax.named_scope(_NAME)
 def _run(
     schedule: schedules.Schedule,
     x: jax.Array,
