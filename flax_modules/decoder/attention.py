@@ -1,12 +1,10 @@
-"""Causal grouped-query attention. The projections are our layers; the scores are cuDNN's or XLA's."""
+"""Causal grouped-query attention. Projections, norms and rotation lead up to `dot_product_attention`."""
 
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import backend
 
 import pallas_kernels
 from flax_modules.decoder import batches
@@ -16,7 +14,7 @@ from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer
 from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import axis_size
-from pallas_kernels.internal import Placed, current_gpu, run_as_placed
+from pallas_kernels.internal import Placed, causal_attention_path, run_as_placed
 
 type Tables = tuple[jax.Array, jax.Array]
 
@@ -45,7 +43,13 @@ class Attention(Layer):
         return q, k, self.v_proj(jax.lax.optimization_barrier(for_keys), adapter_ids=adapter_ids)
 
     def __call__(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, tables: Tables, adapter_ids: jax.Array | None
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        tables: Tables,
+        segment_ids: jax.Array | None,
+        adapter_ids: jax.Array | None,
     ) -> jax.Array:
         norms = (self.q_norm, self.k_norm) if self.config.model_type == "qwen3" else ()
         options: dict[str, Any] = {"config": self.config, "window": self.window, "implementation": self.implementation}
@@ -56,7 +60,7 @@ class Attention(Layer):
                     f"Inside shard_map, mesh axis {self.axis!r} must divide num_key_value_heads="
                     f"{self.config.key_heads}. Use a smaller axis, or call the model outside shard_map."
                 )
-            return self.o_proj(_attend(q, k, v, tables, norms, **options), adapter_ids=adapter_ids)
+            return self.o_proj(_attend(q, k, v, tables, segment_ids, norms, **options), adapter_ids=adapter_ids)
 
         # Each device attends with its own sequences and, where the axis divides them, its own heads.
         heads, devices = {"n": self.config.num_attention_heads, "m": self.config.key_heads}, axis_size(mesh, self.axis)
@@ -67,6 +71,7 @@ class Attention(Layer):
             Placed(q, "... _ n", (batches.splitting_axes(len(q), self.axis),)),
             *(Placed(array, "... _ m") for array in (k, v)),
             tuple(Placed(table, "... _ _") for table in tables),
+            None if segment_ids is None else Placed(segment_ids, "... _"),
             jax.tree.map(lambda scale: Placed(scale, "_"), norms),
             results="... _ n",
             fixed=fixed,
@@ -81,6 +86,7 @@ def _attend(
     k: jax.Array,
     v: jax.Array,
     tables: Tables,
+    segment_ids: jax.Array | None,
     norms: tuple[RMSNorm, ...],
     *,
     config: DecoderConfig,
@@ -97,55 +103,14 @@ def _attend(
     if norms:
         q, k = norms[0](q), norms[1](k)
     q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=implementation)
-    scale = (config.query_pre_attn_scalar or config.head_size) ** -0.5
-    return causal_attention(q, k, v, scale, window, config.attn_logit_softcapping).reshape(shape)
-
-
-def causal_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int | None, softcap: float | None
-) -> jax.Array:
-    """Attention on `[batch, sequence, heads, head_dim]` arrays."""
-    window = window if window is not None and window < q.shape[1] else None
-    if softcap is not None:
-        return _capped_attention(q, k, v, scale, window, softcap)
-    attend = functools.partial(
-        jax.nn.dot_product_attention,
-        scale=scale,
+    return pallas_kernels.dot_product_attention(
+        q,
+        k,
+        v,
+        scale=(config.query_pre_attn_scalar or config.head_size) ** -0.5,
         is_causal=True,
         local_window_size=None if window is None else (window - 1, 0),
-    )
-    if not _cudnn_serves(q):
-        # JAX names the product's algorithm. The CPU lacks the float16 one, and GPUs before Ampere the bfloat16 one.
-        gpu = current_gpu()
-        wide = jnp.float32 if q.dtype == jnp.float16 or (gpu is not None and gpu.capability < (8, 0)) else q.dtype
-        return attend(q.astype(wide), k.astype(wide), v.astype(wide), implementation="xla").astype(q.dtype)
-    # JAX differentiates cuDNN's attention only at even lengths. No real token sees one that is added at the end.
-    length = q.shape[1]
-    q, k, v = (jnp.pad(array, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for array in (q, k, v))
-    return attend(q, k, v, implementation="cudnn")[:, :length]
-
-
-def _cudnn_serves(q: jax.Array) -> bool:
-    device, meshed = backend.get_default_device(), jax.sharding.get_abstract_mesh().abstract_device
-    # AMD cards report an architecture name such as "gfx942" here.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    if not major.isdigit() or int(major) < 8 or (meshed is not None and meshed.platform != "gpu"):
-        return False
-    _, length, _, size = q.shape
-    return q.dtype.itemsize == 2 and length >= 64 and size % 8 == 0 and size <= (256 if major == "9" else 128)
-
-
-# Otherwise every layer would keep several [sequence, sequence] arrays a head for the backward pass.
-@functools.partial(jax.checkpoint, static_argnums=(3, 4, 5))
-def _capped_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, scale: float, window: int | None, softcap: float
-) -> jax.Array:
-    batch, length, key_heads, size = k.shape
-    grouped = q.reshape(batch, length, key_heads, -1, size)
-    scores = jnp.einsum("bqkgd,bskd->bkgqs", grouped, k, preferred_element_type=jnp.float32)
-    distance = jnp.arange(length)[:, None] - jnp.arange(length)[None]
-    visible = (distance >= 0) & (distance < (window or length))
-    weights = jax.nn.softmax(
-        jnp.where(visible[None, None, None], softcap * jnp.tanh(scores * (scale / softcap)), -jnp.inf)
-    )
-    return jnp.einsum("bkgqs,bskd->bqkgd", weights.astype(v.dtype), v).reshape(q.shape)
+        segment_ids=segment_ids,
+        softcap=config.attn_logit_softcapping,
+        implementation=causal_attention_path(implementation, q, segment_ids, config.attn_logit_softcapping),
+    ).reshape(shape)

@@ -31,7 +31,7 @@ def spread(array: jax.Array, model_axis: str | None) -> jax.Array:
 def padding_last(real: jax.Array) -> jax.Array:
     """The order that puts each sequence's real tokens first.
 
-    Causal attention then hides the padding by itself, so cuDNN needs no `[sequence, sequence]` mask.
+    Causal attention then hides the padding by itself, so cuDNN can serve the batch, and windows count real tokens.
     """
     return jnp.argsort(~real, axis=1, stable=True)
 
@@ -47,14 +47,6 @@ reorder.defvjp(
     lambda array, order: (reorder(array, order), order),
     lambda order, cotangent: (reorder(cotangent, jnp.argsort(order, axis=1)), None),
 )
-
-
-def next_labels(labels: jax.Array, real: jax.Array | None, ignore_index: int) -> jax.Array:
-    """What each position should predict. Padding neither predicts nor is predicted."""
-    if real is not None:
-        labels = jnp.where(real, labels, ignore_index)
-    shifted = jnp.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=ignore_index)
-    return shifted if real is None else jnp.where(real, shifted, ignore_index)
 
 
 def _like(array: jax.Array, fn: Callable[..., Any]) -> Callable[..., Any]:

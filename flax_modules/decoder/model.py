@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,6 +14,7 @@ from flax_modules.checkpoints import sources
 from flax_modules.decoder import batches, checkpoint
 from flax_modules.decoder.attention import Attention, Tables
 from flax_modules.decoder.config import DecoderConfig
+from flax_modules.decoder.inputs import Batch
 from flax_modules.layers import arguments
 from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
@@ -46,9 +46,11 @@ class Block(Layer):
             self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
             self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
 
-    def __call__(self, x: jax.Array, tables: Tables, adapter_ids: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
+    ) -> jax.Array:
         (q, k, v), x = _queries_keys_values(self, x, adapter_ids)
-        attended = self.self_attn(q, k, v, tables, adapter_ids)
+        attended = self.self_attn(q, k, v, tables, segment_ids, adapter_ids)
         if self.norms_outputs:
             normed, x = self.pre_feedforward_layernorm.with_residual(self.post_attention_layernorm(attended), x)
             return x + self.post_feedforward_layernorm(self.mlp(normed, adapter_ids=adapter_ids))
@@ -78,11 +80,13 @@ _run_block = jax.jit(Block.__call__)
 
 
 @jax.jit
-def _run_block_again_backward(block: Block, x: jax.Array, tables: Tables, adapter_ids: jax.Array | None) -> jax.Array:
+def _run_block_again_backward(
+    block: Block, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
+) -> jax.Array:
     # Transposed, this finishes the weights' gradients before the next block starts. XLA may otherwise leave them to
     # the end of the step, and keep every block's recomputed activations until then.
     block, x = jax.lax.optimization_barrier((block, x))
-    return jax.checkpoint(Block.__call__)(block, x, tables, adapter_ids)
+    return jax.checkpoint(Block.__call__)(block, x, tables, segment_ids, adapter_ids)
 
 
 class Decoder(Layer):
@@ -177,16 +181,31 @@ class Decoder(Layer):
         checkpoint.save(folder, self.config, self._weights(), files or {})
 
     def __call__(
-        self, ids: ArrayLike, attention_mask: ArrayLike | None = None, *, adapter_ids: ArrayLike | None = None
+        self,
+        ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        adapter_ids: ArrayLike | None = None,
     ) -> jax.Array:
         """The logits, `[batch, sequence, vocab_size]`. Training should call `loss`, which never holds them."""
-        x, is_tied = self.hidden_states(ids, attention_mask, adapter_ids=adapter_ids), self.config.tie_word_embeddings
+        packing = {"segment_ids": segment_ids, "position_ids": position_ids}
+        x = self.hidden_states(ids, attention_mask, **packing, adapter_ids=adapter_ids)
+        is_tied = self.config.tie_word_embeddings
         logits = self.embed_tokens.attend(x) if is_tied else self.lm_head(x, adapter_ids=adapter_ids)
         cap = self.config.final_logit_softcapping
         return logits if cap is None else (cap * jnp.tanh(logits.astype(jnp.float32) / cap)).astype(logits.dtype)
 
     def loss(
-        self, ids: ArrayLike, labels: ArrayLike | None = None, attention_mask: ArrayLike | None = None, **options: Any
+        self,
+        ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        **options: Any,
     ) -> Any:
         """The cross-entropy of each position against the next label.
 
@@ -194,40 +213,45 @@ class Decoder(Layer):
           ids: `[batch, sequence]`.
           labels: Like `ids`, and not shifted; -100 leaves a token out. By default, `ids`.
           attention_mask: Like `ids`; zero marks padding, which is not attended to, predicted or predicted from.
+          segment_ids: Like `ids`. Each run of one id is a document, which is computed as if alone. Negative is padding.
+          position_ids: Like `ids`, or one row. Without `segment_ids`, a document starts wherever they stop counting up.
           **options: Those of `fused_linear_cross_entropy`, and `adapter_ids`. Per-token ones go by position, unshifted.
         """
-        x = self.hidden_states(ids, attention_mask, adapter_ids=options.get("adapter_ids"))
-        ignore_index = options.get("ignore_index", -100)
-        labels = arguments.token_ids("labels", ids if labels is None else labels, self.config.vocab_size, ignore_index)
-        labels = self._per_token("labels", _signed(labels), x.shape[:2])
-        targets = batches.next_labels(labels, self._real_tokens(attention_mask, x.shape[:2]), ignore_index)
+        vocab_size, ignore_index = self.config.vocab_size, options.get("ignore_index", -100)
+        batch = Batch.checked(ids, attention_mask, segment_ids, position_ids, vocab_size, self.axis)
+        x = self._hidden_states(batch, options.get("adapter_ids"))
+        targets = batch.next_labels(ids if labels is None else labels, vocab_size, ignore_index, self.axis)
         head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
         options = {"softcap": self.config.final_logit_softcapping, **options}
         return head.loss(x, targets, **options)
 
     def hidden_states(
-        self, ids: ArrayLike, attention_mask: ArrayLike | None = None, *, adapter_ids: ArrayLike | None = None
+        self,
+        ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        adapter_ids: ArrayLike | None = None,
     ) -> jax.Array:
         """The last norm's output, `[batch, sequence, hidden_size]`. It means nothing at padded positions.
 
         `adapter_ids`, `[batch]` or like `ids`, chooses from the adapters of `stack_lora`; -1 is none.
         """
-        ids = arguments.token_ids("ids", ids, self.config.vocab_size)
-        if ids.ndim != 2 or not ids.size:
-            raise ValueError(f"ids has shape {ids.shape}; it must be [batch, sequence], with at least one token.")
-        ids = batches.spread(_signed(ids), self.axis)
-        real = self._real_tokens(attention_mask, ids.shape)
-        chosen = None if adapter_ids is None else self._chosen_adapters(adapter_ids, ids.shape)
-        if real is None:
-            return self._transform(ids, jnp.arange(ids.shape[1])[None], chosen)
-        mask = batches.spread(jnp.asarray(attention_mask), self.axis)
-        # A traced mask cannot be refused, so a stray value in it gives NaN, by way of an id out of range.
-        ids = jnp.where(mask == real.astype(mask.dtype), ids, -1)
-        order = batches.padding_last(real)
-        chosen = batches.reorder(chosen, order) if chosen is not None and chosen.ndim == 2 else chosen
-        return batches.reorder(self._transform(batches.reorder(ids, order), order, chosen), jnp.argsort(order, axis=1))
+        batch = Batch.checked(ids, attention_mask, segment_ids, position_ids, self.config.vocab_size, self.axis)
+        return self._hidden_states(batch, adapter_ids)
 
-    def _transform(self, ids: jax.Array, positions: jax.Array, adapter_ids: jax.Array | None) -> jax.Array:
+    def _hidden_states(self, batch: Batch, adapter_ids: ArrayLike | None) -> jax.Array:
+        chosen = None if adapter_ids is None else self._chosen_adapters(adapter_ids, batch.ids.shape)
+        if batch.real is None:
+            return self._transform(batch, jnp.arange(batch.ids.shape[1])[None], chosen)
+        order = batches.padding_last(batch.real)
+        batch = jax.tree.map(lambda array: batches.reorder(array, order), batch._replace(real=None))
+        chosen = batches.reorder(chosen, order) if chosen is not None and chosen.ndim == 2 else chosen
+        return batches.reorder(self._transform(batch, order, chosen), jnp.argsort(order, axis=1))
+
+    def _transform(self, batch: Batch, places: jax.Array, adapter_ids: jax.Array | None) -> jax.Array:
+        ids, (positions, segment_ids) = batch.ids, batch.locate(places)
         config, x = self.config, self.embed_tokens(ids)
         if config.pad_token_id is not None:
             x = jnp.where((ids == config.pad_token_id % config.vocab_size)[..., None], jax.lax.stop_gradient(x), x)
@@ -236,7 +260,7 @@ class Decoder(Layer):
         tables = config.rope_tables(positions)
         run = _run_block_again_backward if self.remat else _run_block
         for block in self.layers:
-            x = run(block, x, tables, adapter_ids)
+            x = run(block, x, tables, segment_ids, adapter_ids)
         return self.norm(x)
 
     def _add_lora(self, rank: int | None, alpha: float | None, rngs: nnx.Rngs) -> None:
@@ -253,31 +277,11 @@ class Decoder(Layer):
             raise ValueError(f"adapter_ids has shape {chosen.shape}; it must be {shape[:1]} or {shape}.")
         return batches.spread(chosen, self.axis) if chosen.ndim else chosen
 
-    def _real_tokens(self, mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
-        if mask is None:
-            return None
-        # An additive mask, of zeros and large negative numbers, would mean the opposite.
-        if not isinstance(mask, jax.core.Tracer) and getattr(mask, "is_fully_addressable", True):
-            values = np.asarray(mask)
-            if (stray := values[(values != 0) & (values != 1)]).size:
-                raise ValueError(f"attention_mask holds {stray[0]}; pass 1 for real tokens and 0 for padding.")
-        return self._per_token("attention_mask", jnp.asarray(mask) != 0, shape)
-
-    def _per_token(self, name: str, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        if values.shape != shape:
-            raise ValueError(f"{name} has shape {values.shape}; it must be {shape}, like ids.")
-        return batches.spread(values, self.axis)
-
     def _weights(self) -> Weights:
         parts: dict[str, Layer] = {"model.embed_tokens": self.embed_tokens}
         parts |= {f"model.layers.{index}": block for index, block in enumerate(self.layers)}
         parts |= {"model.norm": self.norm} | ({} if self.config.tie_word_embeddings else {"lm_head": self.lm_head})
         return {f"{name}.{key}": weight for name, part in parts.items() for key, weight in part._weights().items()}
-
-
-def _signed(ids: jax.Array) -> jax.Array:
-    """`ids` in a dtype that holds them, and whatever they are compared with or replaced by."""
-    return ids.astype(jnp.int64 if ids.dtype.itemsize == 8 else jnp.int32)
 
 
 def _unless_absent(axis: str | None, default: str) -> str | None:

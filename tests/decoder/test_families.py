@@ -90,3 +90,4 @@ def test_bfloat16_on_the_kernels_is_as_accurate_as_transformers(family, tmp_path
     for name, ours in gradients.export_weights().items():
         assert relative_error(ours, exact[name]) < 2 * relative_error(rounded[name], exact[name]), name
     assert {choice for op, choice in choices() if op in ("gated_mlp", "fused_linear_cross_entropy")} == {"mosaic"}
+    assert ("dot_product_attention", "cudnn" if family == "qwen2" else "mosaic") in choices()

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +11,10 @@ from flax import nnx
 
 from benchmarks.model import longest
 from flax_modules import Decoder, DecoderConfig
-from flax_modules.decoder import attention, batches
+from flax_modules.decoder import batches
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
-from tests.support.accuracy import normal, relative_error, with_gradients
+from tests.support.accuracy import normal
 
 CONFIG = DecoderConfig(vocab_size=67, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
 IDS = families.batch()[0]
@@ -56,13 +55,6 @@ def test_narrow_ids_do_not_wrap_and_a_traced_additive_mask_gives_nan():
     assert np.isnan(gradient_of_id_3(model, np.array([[0, 0, -(10**9), -(10**9)]]))[1]).all()
 
 
-def test_attention_runs_in_float16():
-    arrays = [normal(seed, (2, 7, heads, 8)).astype(jnp.float16) for seed, heads in enumerate((4, 2, 2))]
-    attend = jax.jit(lambda *qkv: attention.causal_attention(*qkv, 0.3, 4, None))
-    assert attend(*arrays).dtype == jnp.float16
-    assert relative_error(attend(*arrays), attend(*(array.astype(jnp.float32) for array in arrays))) < 1e-3
-
-
 @pytest.mark.cpu
 def test_the_callers_shard_map_may_not_split_a_key_head():
     with on_mesh((4,), names=("model",)):
@@ -82,25 +74,6 @@ def test_moving_padding_is_differentiable_in_a_partly_manual_shard_map():
         gradient = jax.jit(jax.grad(lambda x, order: jnp.sum(reorder(x, order) * cotangent)))
         actual = gradient(*jax.device_put((x, order), rows))
     np.testing.assert_array_equal(np.take_along_axis(np.asarray(actual), order[..., None], axis=1), cotangent)
-
-
-@pytest.mark.cpu
-def test_cudnn_is_given_an_even_length(monkeypatch):
-    arrays, lengths = [normal(seed, (2, 7, heads, 8)) for seed, heads in enumerate((4, 2, 2))], []
-    real = jax.nn.dot_product_attention
-
-    def in_place_of_cudnn(q, k, v, *, implementation, **options):
-        lengths.append((implementation, q.shape[1]))
-        return real(q, k, v, **options)
-
-    def run():
-        return jax.jit(with_gradients(lambda *qkv: attention.causal_attention(*qkv, 0.3, 4, None)))(*arrays)
-
-    expected = run()
-    monkeypatch.setattr(attention, "_cudnn_serves", lambda q: True)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", in_place_of_cudnn)
-    chex.assert_trees_all_close(run(), expected, atol=1e-5)
-    assert lengths == [("cudnn", 8)]
 
 
 def test_tiling_and_rematerialisation_keep_less_for_the_backward_pass():

@@ -47,6 +47,22 @@ def attend(
     return _attend(chosen, scores, query, key, value, segment_ids, sinks)
 
 
+def causal_attention_path(
+    implementation: dispatch.Implementation | None,
+    query: jax.Array,
+    segment_ids: jax.Array | None,
+    softcap: float | None,
+) -> AttentionImplementation | None:
+    """What a model's one `implementation` for all its ops means for its attention.
+
+    "xla" rules out the kernels, but not cuDNN. "mosaic" asks for the kernels wherever they take the arrays.
+    """
+    if implementation != "xla":
+        return None if _kernel_obstacle(query) else implementation
+    obstacle = cudnn_path.obstacle(query, query, segment_ids, None, Scores(1.0, None, 0, softcap), deterministic=False)
+    return "xla" if obstacle else "cudnn"
+
+
 def _choose(
     requested: AttentionImplementation | None, query: jax.Array, scores: Scores, cudnn_obstacle: str | None
 ) -> AttentionImplementation:

@@ -1,0 +1,111 @@
+"""Checks the arrays of a decoder's call, and finds the padding and the documents in their rows."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from flax_modules.decoder import batches
+from flax_modules.layers import arguments
+from pallas_kernels.internal import int32_ids
+
+
+class Batch(NamedTuple):
+    """`[batch, sequence]` arrays, spread over the mesh. Segment ids, if given, decide where documents start."""
+
+    ids: jax.Array
+    real: jax.Array | None
+    segment_ids: jax.Array | None
+    position_ids: jax.Array | None
+
+    @classmethod
+    def checked(
+        cls,
+        ids: ArrayLike,
+        attention_mask: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        position_ids: ArrayLike | None,
+        vocab_size: int,
+        axis: str | None,
+    ) -> Self:
+        """A traced value cannot be refused, so a stray one gives NaN, by way of an id out of range."""
+        ids = arguments.token_ids("ids", ids, vocab_size)
+        if ids.ndim != 2 or not ids.size:
+            raise ValueError(f"ids has shape {ids.shape}; it must be [batch, sequence], with at least one token.")
+        tokens, shape = batches.spread(_signed(ids), axis), ids.shape
+        real, packing = None, {}
+        if attention_mask is not None:
+            mask = _per_token("attention_mask", _mask(attention_mask), shape, axis)
+            real = mask != 0
+            tokens = jnp.where(mask == real.astype(mask.dtype), tokens, -1)
+        for name, given in (("segment_ids", segment_ids), ("position_ids", position_ids)):
+            if given is not None:
+                values, fits = int32_ids(name, given)
+                if name == "position_ids" and values.shape == (1, shape[1]):
+                    values = jnp.broadcast_to(values, shape)
+                packing[name] = _per_token(name, values, shape, axis)
+                tokens = tokens if fits is None else jnp.where(batches.spread(fits, axis), tokens, -1)
+        return cls(tokens, real, packing.get("segment_ids"), packing.get("position_ids"))
+
+    def locate(self, places: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """Each token's position in its document, and the segment ids for attention.
+
+        `places` says where each token stood in its row, before any padding was moved to the end.
+        """
+        if (continues := self._continues(places)) is None:
+            return places, None
+        starts = jnp.pad(~continues, ((0, 0), (1, 0)), constant_values=True)
+        segments, positions = jnp.cumsum(starts, axis=1, dtype=jnp.int32), self.position_ids
+        if self.segment_ids is not None:
+            segments = jnp.where(self.segment_ids < 0, -1, segments)
+        if positions is None:
+            positions = jnp.where(segments < 0, 0, places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1))
+        return positions, segments
+
+    def next_labels(self, labels: ArrayLike, vocab_size: int, ignore_index: int, axis: str | None) -> jax.Array:
+        """What each position should predict: the next label, if both tokens are real and of one document."""
+        labels = _signed(arguments.token_ids("labels", labels, vocab_size, ignore_index))
+        following = _per_token("labels", labels, self.ids.shape, axis)[:, 1:]
+        conditions = [self._continues(jnp.arange(self.ids.shape[1])[None])]
+        if self.real is not None:
+            conditions.append(self.real[:, :-1] & self.real[:, 1:])
+        if self.segment_ids is not None:
+            conditions.append(self.segment_ids[:, 1:] >= 0)
+        for condition in conditions:
+            following = following if condition is None else jnp.where(condition, following, ignore_index)
+        return jnp.pad(following, ((0, 0), (0, 1)), constant_values=ignore_index)
+
+    def _continues(self, places: jax.Array) -> jax.Array | None:
+        """Whether each token after the first is in the document of the one before it. None if nothing is packed."""
+        if self.segment_ids is not None:
+            return self.segment_ids[:, 1:] == self.segment_ids[:, :-1]
+        if self.position_ids is None:
+            return None
+        # Positions may count the padding between two tokens, or skip it.
+        steps = self.position_ids[:, 1:] - self.position_ids[:, :-1]
+        return (steps == 1) | (steps == places[:, 1:] - places[:, :-1])
+
+
+def _mask(mask: ArrayLike) -> jax.Array:
+    # An additive mask, of zeros and large negative numbers, would mean the opposite.
+    if not isinstance(mask, jax.core.Tracer) and getattr(mask, "is_fully_addressable", True):
+        values = np.asarray(mask)
+        if (stray := values[(values != 0) & (values != 1)]).size:
+            raise ValueError(
+                f"attention_mask holds {stray[0]}; pass 1 for real tokens and 0 for padding. "
+                "Packed documents go in segment_ids."
+            )
+    return jnp.asarray(mask)
+
+
+def _per_token(name: str, values: jax.Array, shape: tuple[int, ...], axis: str | None) -> jax.Array:
+    if values.shape != shape:
+        raise ValueError(f"{name} has shape {values.shape}; it must be {shape}, like ids.")
+    return batches.spread(values, axis)
+
+
+def _signed(ids: jax.Array) -> jax.Array:
+    """`ids` in a dtype that holds them, and whatever they are compared with or replaced by."""
+    return ids.astype(jnp.int64 if ids.dtype.itemsize == 8 else jnp.int32)
