@@ -26,14 +26,14 @@ class Attention(Layer):
         self.config, self.window = config, window
         self.axis, self.implementation = linear["axis"], linear["implementation"]
         hidden, size = config.hidden_size, config.head_size
-        column = {"parallel": "column", "use_bias": config.attention_bias or config.model_type == "qwen2", **linear}
+        column = {"parallel": "column", "use_bias": config.attention_bias or config._family.has_qkv_bias, **linear}
         self.q_proj = Linear(hidden, config.num_attention_heads * size, **column)
         self.k_proj = Linear(hidden, config.key_heads * size, **column)
         self.v_proj = Linear(hidden, config.key_heads * size, **column)
         self.o_proj = Linear(
             config.num_attention_heads * size, hidden, parallel="row", use_bias=config.attention_bias, **linear
         )
-        if config.model_type == "qwen3":
+        if config._family.norms_heads:
             self.q_norm, self.k_norm = RMSNorm(size, **norm), RMSNorm(size, **norm)
 
     def project(self, x: jax.Array, adapter_ids: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -51,7 +51,7 @@ class Attention(Layer):
         segment_ids: jax.Array | None,
         adapter_ids: jax.Array | None,
     ) -> jax.Array:
-        norms = (self.q_norm, self.k_norm) if self.config.model_type == "qwen3" else ()
+        norms = (self.q_norm, self.k_norm) if self.config._family.norms_heads else ()
         options: dict[str, Any] = {"config": self.config, "window": self.window, "implementation": self.implementation}
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty or mesh.manual_axes:
