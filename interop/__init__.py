@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
 from interop import reference
 from interop.bridge.autograd import torch_function
 from interop.bridge.exchange import to_jax, to_torch
+from interop.nn.attention import dot_product_attention
 from interop.nn.functional import (
     add_rms_norm,
     gated_mlp,
@@ -34,6 +35,7 @@ from interop.nn.losses import (
 )
 from interop.nn.rotary import apply_rotary_pos_emb, rope
 from interop.parity.check import Difference, ParityError, check_parity
+from interop.patching.attention import register_attention
 from interop.patching.model import PatchReport, patch_model
 
 __all__ = [
@@ -53,11 +55,13 @@ __all__ = [
     "causal_lm_loss",
     "check_parity",
     "cross_entropy",
+    "dot_product_attention",
     "fused_linear_cross_entropy",
     "gated_mlp",
     "geglu",
     "patch_model",
     "reference",
+    "register_attention",
     "relu2",
     "rms_norm",
     "rope",

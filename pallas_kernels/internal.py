@@ -4,7 +4,7 @@
 
 from pallas_kernels.device import current_gpu
 from pallas_kernels.ops.attention.arguments import int32_ids
-from pallas_kernels.ops.attention.paths import causal_attention_path
+from pallas_kernels.ops.attention.paths import AttentionImplementation, causal_attention_path
 from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.ops.checks import (
     GATED_ACTIVATIONS,

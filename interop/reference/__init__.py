@@ -4,6 +4,7 @@ The functions take the arguments of their namesakes in `pallas_kernels`, less th
 They run in float64 too. The layers hold their weights in PyTorch's order.
 """
 
+from interop.reference.attention import dot_product_attention
 from interop.reference.layers import MLP, Embedding, GatedMLP, Linear, LMHead, RMSNorm, TiledLinear
 from interop.reference.lora import lora_gated_mlp, lora_linear
 from interop.reference.loss import CrossEntropyOutput, causal_lm_loss, cross_entropy, fused_linear_cross_entropy
@@ -34,6 +35,7 @@ __all__ = [
     "causal_lm_loss",
     "cross_entropy",
     "dequantize_nvfp4",
+    "dot_product_attention",
     "fused_linear_cross_entropy",
     "gated_mlp",
     "geglu",

@@ -10,7 +10,11 @@ from interop import reference
 from interop.parity.table import lora, nvfp4, rows, run
 
 load_columns = functools.cache(run.load_columns)
-WITHOUT_PEER = {"swiglu_linear": {"transformers", "Liger"}, "rope_tables": {"Liger"}}
+WITHOUT_PEER = {
+    "swiglu_linear": {"transformers", "Liger"},
+    "rope_tables": {"Liger"},
+    "dot_product_attention": {"Liger"},
+}
 WITHOUT_PEER |= dict.fromkeys((*nvfp4.OPS, *lora.OPS), frozenset({"transformers", "Liger"}))
 # Each op's plainest and fullest rows also run in float16 and on a GPU. `python -m interop` runs them all everywhere.
 KEY_LABELS = ("default", "options together", "num_shards=4")

@@ -15,7 +15,7 @@ TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY, HEAD = (2, 67), 256, 384, 1003, 64
 
 # These keep their dtype and get no gradient.
 CONSTANTS = frozenset(
-    {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids"}
+    {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids", "segment_ids"}
 )
 
 Draw = Callable[..., Tensor]
@@ -92,6 +92,13 @@ def _rotary(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -
 def _rope(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = _rotary(normal, extras, {**options, "unsqueeze_dim": options.get("head_axis", 2)})
     return {"x": drawn["q"], "cos": drawn["cos"], "sin": drawn["sin"]}
+
+
+def _attention(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    drawn = {"query": 2 * normal(*TOKENS, 4, HEAD), "key": normal(*TOKENS, 2, HEAD), "value": normal(*TOKENS, 2, HEAD)}
+    # Documents of about 15 tokens, after some padding.
+    optional = {"segment_ids": (normal(*TOKENS) > 1.5).cumsum(-1) - 1, "sinks": 2 * normal(4)}
+    return drawn | {name: tensor for name, tensor in optional.items() if name in extras}
 
 
 def _gate(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -195,6 +202,7 @@ _SCALINGS = [
     {"rope_type": "longrope", "short_factor": [1.5] * (HEAD // 2), "long_factor": [4.0] * (HEAD // 2), **_CONTEXT},
     {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.25},
 ]
+_LOCAL_AND_CAPPED: dict[str, Any] = {"is_causal": True, "local_window_size": (9, 0), "softcap": 2.0}
 _KERNELS = ("gate_kernel", "up_kernel", "down_kernel")
 
 ROWS = [
@@ -217,6 +225,13 @@ ROWS = [
         _row("rope_tables", _positions, label=f"{s['rope_type']} scaling", rotary_dim=HEAD, theta=5e5, scaling=s)
         for s in _SCALINGS
     ),
+    _row("dot_product_attention", _attention),
+    _row("dot_product_attention", _attention, is_causal=True, scale=0.1),
+    _row("dot_product_attention", _attention, local_window_size=(9, 4)),
+    _row("dot_product_attention", _attention, "segment_ids", is_causal=True),
+    _row("dot_product_attention", _attention, is_causal=True, softcap=2.0),
+    _row("dot_product_attention", _attention, "sinks", is_causal=True, deterministic=True),
+    _row("dot_product_attention", _attention, "segment_ids", "sinks", label="options together", **_LOCAL_AND_CAPPED),
     _row("swiglu", _gate),
     _row("geglu", _gate),
     _row("geglu", _gate, approximate=False),

@@ -1,5 +1,6 @@
 """Each op as transformers computes it. A function takes only the options that transformers has."""
 
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.func import functional_call
 from transformers import Gemma2Config, LlamaConfig
 from transformers.activations import ACT2FN
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.loss.loss_utils import ForCausalLMLoss, fixed_cross_entropy
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.gpt_neox import modeling_gpt_neox
@@ -47,6 +49,13 @@ def rope_tables(
     length = parameters.pop("max_position_embeddings", stretched)
     config = LlamaConfig(head_dim=rotary_dim, rope_parameters=parameters, max_position_embeddings=int(length))
     return modeling_llama.LlamaRotaryEmbedding(config).to(positions.device)(positions.float(), positions)
+
+
+def dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, is_causal: bool = False
+) -> Tensor:
+    layer = types.SimpleNamespace(num_key_value_groups=query.shape[2] // key.shape[2], is_causal=is_causal)
+    return sdpa_attention_forward(layer, *(x.transpose(1, 2) for x in (query, key, value)), None, scaling=scale)[0]
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
