@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.typing import ArrayLike
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from pallas_kernels import dispatch
 from pallas_kernels.ops.checks import float_array, require_choice
@@ -23,7 +24,7 @@ from pallas_kernels.varying import vary, varying_axes
 
 def tiled(
     fn: Callable[..., Any],
-    x: ArrayLike,
+    x: Any,
     *params: Any,
     num_shards: int | None = None,
     implementation: dispatch.Implementation | None = None,
@@ -34,35 +35,67 @@ def tiled(
     the tiles in float32.
 
     Args:
-      fn: Maps `[tokens, features]` and `params` to an array `[tokens, ...]`, or a pytree of them. Each token's result
-        must depend on that token alone.
-      x: `[..., features]`. All leading axes count as tokens.
+      fn: Maps a tile of `x`, whose arrays have one leading axis of tokens, and `params` to an array `[tokens, ...]`, or
+        a pytree of them. Each token's result must depend on that token alone.
+      x: `[..., features]`, where all leading axes count as tokens. Or a pytree of token-wise arrays, such as a tuple.
+        Its first floating-point array is then `[..., features]`, and the others have any dtype and start with `...`.
       *params: Pytrees of arrays, passed whole to every call. Arrays that `fn` closes over get gradients too, but
         on a mesh every array that is sharded or differentiated must be passed here.
       num_shards: How many tiles to cut the tokens into, at most. By default a tile has up to 4096 tokens.
       implementation: None or "xla". The loop is plain JAX, and the ops in `fn` choose their own paths.
 
     Returns:
-      What `fn` returns, with the leading axes of `x` in place of `tokens`.
+      What `fn` returns, with the token axes of `x` in place of `tokens`.
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}; pass a function fn(x, *params) first, then x.")
-    x = float_array("x", x)
-    if x.ndim == 0:
-        raise ValueError("x has shape (); it must be [..., features].")
+    x, shape = _checked_inputs(x)
     check_num_shards(num_shards)
     require_choice("implementation", implementation, (None, "xla", "mosaic"))
     if implementation == "mosaic":
         raise ValueError("tiled: implementation='mosaic' cannot run, because the loop has no kernel. Pass it in fn.")
     leaves, structure = jax.tree.flatten(params)
-    if not spans_devices(x, *filter(_is_array, leaves)):
-        with jax.named_scope("tiled"):
-            return warn_if_mesh_is_hidden("tiled", _local(fn, num_shards, x, params))
-    return _on_mesh(fn, num_shards, x, leaves, structure)
+    if not spans_devices(*jax.tree.leaves(x), *filter(_is_array, leaves)):
+        return warn_if_mesh_is_hidden("tiled", _local(fn, num_shards, x, len(shape), params))
+    return _on_mesh(fn, num_shards, x, len(shape), leaves, structure)
 
 
-def _on_mesh(fn: Callable[..., Any], num_shards: int | None, x: jax.Array, leaves: list[Any], structure: Any) -> Any:
+def _checked_inputs(x: Any) -> tuple[Any, tuple[int, ...]]:
+    """`x` with JAX arrays for leaves, and the shape of its tokens."""
+    leaves = jax.tree.leaves(x)
+    if jax.tree_util.all_leaves([x]) or (leaves and all(isinstance(leaf, int | float) for leaf in leaves)):
+        x = jnp.asarray(x)
+    named = {f"x{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(x)}
+    for name, leaf in named.items():
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            raise TypeError(f"{name} is a {type(leaf).__name__}; x holds token-wise arrays, so pass it in params.")
+    if not named:
+        raise ValueError(f"x={x!r} holds no array; pass [..., features], or a pytree of token-wise arrays.")
+    first = list(named)[_main_position(named.values())]
+    if float_array(first, named[first]).ndim == 0:
+        raise ValueError(f"{first} has shape (); it must be [..., features].")
+    shape = named[first].shape[:-1]
+    for name, leaf in named.items():
+        if leaf.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"{name} has shape {leaf.shape}; it must start with {shape}, the tokens of {first}. Broadcast it to "
+                "them, or pass it in params if all tokens share it."
+            )
+    return jax.tree.map(jnp.asarray, x), shape
+
+
+def _main_position(arrays: Iterable[jax.Array | np.ndarray]) -> int:
+    return next((at for at, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.floating)), 0)
+
+
+def _on_mesh(
+    fn: Callable[..., Any], num_shards: int | None, x: Any, rank: int, leaves: list[Any], structure: Any
+) -> Any:
     """Each device tiles its own tokens. What `fn` does with a parameter is unknown, so each is gathered, once."""
+    inputs, input_structure = jax.tree.flatten(x)
+    # The results are laid out like the first operand.
+    main = _main_position(inputs)
+    inputs.insert(0, inputs.pop(main))
     arrays = list(filter(_is_array, leaves))
     others = [None if _is_array(leaf) else leaf for leaf in leaves]
 
@@ -70,24 +103,28 @@ def _on_mesh(fn: Callable[..., Any], num_shards: int | None, x: jax.Array, leave
         remaining = iter(arrays)
         return structure.unflatten([next(remaining) if other is None else other for other in others])
 
-    def local(x: jax.Array, *arrays: jax.Array) -> jax.Array | tuple[jax.Array, ...]:
-        outputs = jax.tree.leaves(_local(fn, num_shards, x, as_params(arrays)))
+    def local(*operands: jax.Array) -> jax.Array | tuple[jax.Array, ...]:
+        own = input_structure.unflatten([*operands[1 : main + 1], operands[0], *operands[main + 1 : len(inputs)]])
+        outputs = jax.tree.leaves(_local(fn, num_shards, own, rank, as_params(operands[len(inputs) :])))
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     def unsharded(shape: tuple[int, ...], like: jax.Array) -> jax.Array:
         return vary(jnp.zeros(shape, like.dtype), varying_axes(like))
 
     def one_token() -> Any:
-        return fn(unsharded((1, x.shape[-1]), x), *as_params([unsharded(array.shape, array) for array in arrays]))
+        token = jax.tree.map(lambda array: unsharded((1, *array.shape[rank:]), array), x)
+        return fn(token, *as_params([unsharded(array.shape, array) for array in arrays]))
 
     results, result_structure = jax.tree.flatten(jax.eval_shape(one_token))
-    rule = "... _" + ", *" * len(arrays) + " -> " + ", ".join("..." + " _" * (result.ndim - 1) for result in results)
-    return jax.tree.unflatten(result_structure, jax.tree.leaves(run_on_shards("tiled", local, rule, x, *arrays)))
+    given = ["..." + " _" * (array.ndim - rank) for array in inputs] + ["*"] * len(arrays)
+    rule = ", ".join(given) + " -> " + ", ".join("..." + " _" * (result.ndim - 1) for result in results)
+    return jax.tree.unflatten(result_structure, jax.tree.leaves(run_on_shards("tiled", local, rule, *inputs, *arrays)))
 
 
-def _local(fn: Callable[..., Any], num_shards: int | None, x: jax.Array, params: tuple[Any, ...]) -> Any:
-    tokens = math.prod(x.shape[:-1])
-    rows = x.reshape(tokens, x.shape[-1])
+def _local(fn: Callable[..., Any], num_shards: int | None, x: Any, rank: int, params: tuple[Any, ...]) -> Any:
+    shape = jax.tree.leaves(x)[0].shape[:rank]
+    tokens = math.prod(shape)
+    rows = jax.tree.map(lambda array: array.reshape(tokens, *array.shape[rank:]), x)
     size = tile_size(tokens, num_shards)
     lengths = [tokens] if tokens <= size else sorted({size, tokens % size or size})
     program, operands = _trace(fn, rows, params, lengths)
@@ -97,8 +134,8 @@ def _local(fn: Callable[..., Any], num_shards: int | None, x: jax.Array, params:
     if token_axes:
         params = jax.tree.map(lambda leaf: vary(leaf, token_axes) if _is_array(leaf) else leaf, params)
         program, operands = _trace(fn, rows, params, lengths)
-    outputs = _tiled(program, size, rows, operands)
-    return program.structure.unflatten([out.reshape(*x.shape[:-1], *out.shape[1:]) for out in outputs])
+    outputs = _tiled(program, size, jax.tree.leaves(rows), operands)
+    return program.structure.unflatten([out.reshape((*shape, *out.shape[1:])) for out in outputs])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,9 +146,9 @@ class _Program:
     structure: Any
     output_axes: frozenset[Any]
 
-    def __call__(self, tile: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        jaxpr, positions = self.by_length[tile.shape[0]]
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *(operands[position] for position in positions), tile)
+    def __call__(self, tile: Sequence[jax.Array], operands: Sequence[jax.Array]) -> list[jax.Array]:
+        jaxpr, positions = self.by_length[len(tile[0])]
+        return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *(operands[position] for position in positions), *tile)
 
 
 def _is_array(leaf: object) -> bool:
@@ -119,13 +156,13 @@ def _is_array(leaf: object) -> bool:
 
 
 def _trace(
-    fn: Callable[..., Any], rows: jax.Array, params: tuple[Any, ...], lengths: list[int]
+    fn: Callable[..., Any], rows: Any, params: tuple[Any, ...], lengths: list[int]
 ) -> tuple[_Program, list[jax.Array]]:
     """Makes operands of the parameters and of whatever `fn` closes over, which a custom_vjp could not differentiate."""
     operands: dict[int, jax.Array] = {}
     by_length = {}
     for length in lengths:
-        first = rows[:length]
+        first = jax.tree.map(operator.itemgetter(slice(length)), rows)
         closed, results = jax.make_jaxpr(lambda tile: fn(tile, *params), return_shape=True)(first)
         for result in jax.tree.leaves(results):
             if result.shape[:1] != (length,):
@@ -136,46 +173,49 @@ def _trace(
         operands.update((id(constant), constant) for constant in closed.consts)
         order = list(operands)
         # A jaxpr holds on to its constants, and a tracer among them would outlive its trace.
-        opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(closed.consts, first)
+        opened = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
+            closed.consts, *jax.tree.leaves(first)
+        )
         by_length[length] = opened, [order.index(id(constant)) for constant in closed.consts]
     output_axes = frozenset.intersection(*(aval.mat.varying for aval in closed.out_avals))
     return _Program(by_length, jax.tree.structure(results), output_axes), list(operands.values())
 
 
-def _outputs(program: _Program, size: int, x: jax.Array, operands: list[jax.Array]) -> list[jax.Array]:
+def _outputs(program: _Program, size: int, x: list[jax.Array], operands: list[jax.Array]) -> list[jax.Array]:
     return over_tiles(lambda tile, _: (program(tile, operands), None), x, None, size)[0]
 
 
 def _forward(program: _Program, size: int, x: Any, operands: list[Any]) -> tuple[list[jax.Array], Any]:
-    wanted = [Wanted.of([primal]) for primal in (x, *operands)]  # one each, as there can be any number
-    x, operands = x.value, [operand.value for operand in operands]
+    wanted = [Wanted.of([primal]) for primal in (*x, *operands)]  # one each, as there can be any number
+    x, operands = custom_vjp_primal_tree_values((x, operands))
     return _outputs(program, size, x, operands), (x, operands, wanted)
 
 
 def _backward(program: _Program, size: int, saved: Any, cotangents: list[Any]) -> tuple[Any, list[Any]]:
     x, operands, flags = saved
-    # Position 0 is x, and the operands follow.
+    # The arrays of x have the first positions, and the operands follow.
     wanted = [position for position, flag in enumerate(flags) if flag.dtypes[0] is not None]
     used = {index: dy for index, dy in enumerate(cotangents) if not _is_zero(dy)}
 
-    def step(tiles: Any, sums: dict[int, jax.Array]) -> tuple[jax.Array | None, dict[int, jax.Array]]:
+    def step(tiles: Any, sums: dict[int, jax.Array]) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
         x_tile, dy_tiles = tiles
-        inputs = dict(enumerate([x_tile, *operands]))
+        inputs = dict(enumerate([*x_tile, *operands]))
 
         @jax.checkpoint  # or XLA would keep the forward pass's values wherever a tile is outside the loop
         def recompute(chosen: dict[int, jax.Array]) -> dict[int, jax.Array]:
-            tile, *rest = (inputs | chosen).values()
-            outputs = program(tile, rest)
+            arrays = list((inputs | chosen).values())
+            outputs = program(arrays[: len(x)], arrays[len(x) :])
             return {index: outputs[index] for index in used}
 
         (gradients,) = jax.vjp(recompute, {position: inputs[position] for position in wanted})[1](dy_tiles)
-        return gradients.get(0), {at: total + gradients[at].astype(total.dtype) for at, total in sums.items()}
+        dx_tile = {at: gradient for at, gradient in gradients.items() if at < len(x)}
+        return dx_tile, {at: total + gradients[at].astype(total.dtype) for at, total in sums.items()}
 
-    trained = {position: operands[position - 1] for position in wanted if position}
+    trained = {position: operands[position - len(x)] for position in wanted if position >= len(x)}
     zeros, inputs = start_sums(trained, (x, used))
     dx, sums = over_tiles(step, inputs, zeros, size)
     gradients, dx = finish_sums(sums, trained, dx)
-    return dx, [gradients.get(position + 1) for position in range(len(operands))]
+    return [dx.get(at) for at in range(len(x))], [gradients.get(at) for at in range(len(x), len(flags))]
 
 
 def _is_zero(cotangent: Any) -> bool:
