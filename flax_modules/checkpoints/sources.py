@@ -45,16 +45,18 @@ class Snapshot(Folder):
 
     def __init__(self, repository: str, subfolder: str, revision: str | None, **options: Any) -> None:
         self._hub, self._repository, self._options = optional_import("huggingface_hub"), repository, options
+        # The package does not import these until something needs them.
+        self._constants, self._errors = (optional_import(f"huggingface_hub.{name}") for name in ("constants", "errors"))
         self._prefix = f"{subfolder}/" if subfolder else ""
         self._listed: list[str] | None = None
         self._outage: Exception | None = None
-        options["local_files_only"] |= self._hub.constants.HF_HUB_OFFLINE
+        options["local_files_only"] |= self._constants.HF_HUB_OFFLINE
         commit = None if options["local_files_only"] else self._list(revision)
         try:
             config = self._download(CONFIG, commit or revision)
-        except (self._hub.errors.EntryNotFoundError, self._hub.errors.HfHubHTTPError) as error:
+        except (self._errors.EntryNotFoundError, self._errors.HfHubHTTPError) as error:
             # The Hub answers 401 for a name that does not exist, which is often a mistyped folder.
-            if _status(error) not in (None, 404) and type(error) is not self._hub.errors.RepositoryNotFoundError:
+            if _status(error) not in (None, 404) and type(error) is not self._errors.RepositoryNotFoundError:
                 raise
             raise FileNotFoundError(
                 f"{repository!r} is not a folder, and the Hub did not give its {self._prefix}{CONFIG}: {error}"
@@ -82,7 +84,7 @@ class Snapshot(Folder):
             return None
         try:
             return self._download(name, self.commit)
-        except self._hub.errors.HfHubHTTPError as error:
+        except self._errors.HfHubHTTPError as error:
             if _status(error) != 404:
                 raise
             return None
@@ -95,7 +97,7 @@ class Snapshot(Folder):
     def _list(self, revision: str | None) -> str | None:
         """Learns the names of the files, and returns their commit."""
         try:
-            token, timeout = self._options["token"], self._hub.constants.HF_HUB_ETAG_TIMEOUT
+            token, timeout = self._options["token"], self._constants.HF_HUB_ETAG_TIMEOUT
             info = self._hub.model_info(self._repository, revision=revision or "main", token=token, timeout=timeout)
         except Exception as error:  # a failed connection has the class of whichever HTTP client the library uses
             # A mirror may serve files and no lists. In an outage, a model that is in the cache still loads.
@@ -108,9 +110,9 @@ class Snapshot(Folder):
     def _download(self, name: str, revision: str | None) -> pathlib.Path:
         try:
             path = self._hub.hf_hub_download(self._repository, self._prefix + name, revision=revision, **self._options)
-        except self._hub.errors.LocalEntryNotFoundError as error:
+        except self._errors.LocalEntryNotFoundError as error:
             # The library reports a 403, 429 or 5xx as a file that is not in the cache.
-            if isinstance(error.__cause__, self._hub.errors.HfHubHTTPError):
+            if isinstance(error.__cause__, self._errors.HfHubHTTPError):
                 raise error.__cause__ from None
             raise
         return pathlib.Path(path)

@@ -3,7 +3,10 @@
 import hashlib
 import http.server
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
 import time
 
@@ -13,6 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from flax_modules import Decoder
 from tests.decoder import families
+from tests.project.checkout import ROOT
 
 pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem]
 
@@ -145,3 +149,14 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(ValueError, match="model_type='gpt2'"):
         Decoder.from_pretrained(NAME)
     assert not [path for path, _ in hub.requests if "safetensors" in path]
+
+
+@pytest.mark.exhaustive
+def test_a_fresh_process_needs_no_other_library_to_be_imported(hub, tmp_path):
+    program = (
+        f"import sys, flax_modules; assert flax_modules.Decoder.from_pretrained({NAME!r}).config.files; "
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True)
