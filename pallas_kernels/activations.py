@@ -73,10 +73,10 @@ def gradients_from_product(
     value, slope = value_and_slope(activation, saved)
     holds_up = jnp.abs(saved) < _LEAST_GATE
     known = jnp.where(holds_up, saved * (1 / _UP_SCALE), value)
-    # Where the value underflows, far down the negative tail, so does the slope.
-    inverse = _reciprocal(jnp.maximum(jnp.abs(known), _LEAST_NORMAL))
-    other = (h * inverse) * (known * inverse)
-    return dh * jnp.where(holds_up, known, other) * slope, dh * jnp.where(holds_up, other, known)
+    # h / known, and 0 where that has underflowed. Of the forms tried, this one spills the fewest registers.
+    root = lax.rsqrt(jnp.maximum(jnp.abs(known), _LEAST_NORMAL))
+    other = h * root * jnp.where(known < 0, -root, jnp.where(known > 0, root, 0.0))
+    return dh * slope * jnp.where(holds_up, known, other), dh * jnp.where(holds_up, other, known)
 
 
 def _sigmoid(a: jax.Array) -> jax.Array:

@@ -67,6 +67,14 @@ def test_the_heaviest_epilogues_fit_in_registers(op):
     assert not re.search(r"\[(896,4864|4864,896)\]\S* (transpose|copy)\(", build.executable.as_text())
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("activation", ["gelu_tanh", "gelu_exact"])
+def test_the_epilogues_of_a_saved_product_fit_in_registers(activation):
+    inputs = abstract(4096, 896, 4864, biases=True)
+    step = training_step(positional(plain, activation=activation))
+    compile_offline(step, *inputs, inputs[0]).assert_kernels_are_healthy()
+
+
 @pytest.mark.parametrize(
     "op",
     [
