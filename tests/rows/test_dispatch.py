@@ -8,6 +8,8 @@ import pallas_kernels as pk
 from pallas_kernels import device
 from tests.rows.programs import array
 
+pytestmark = pytest.mark.cpu
+
 
 @pytest.fixture
 def chosen(monkeypatch, choices):
