@@ -79,6 +79,7 @@ def test_vmap_over_weights_with_recomputing():
     assert_accurate(mapped(fused), mapped(naive), x, jnp.stack([weight, -weight]), dtype=F32)
 
 
+@pytest.mark.exhaustive
 @first_schedule_by_default
 @pytest.mark.parametrize("frozen", [slow(0), 1])
 def test_frozen_input_leaves_the_other_gradient_unchanged(schedule, frozen):
@@ -98,6 +99,7 @@ def test_only_wanted_products_are_traced(wrt, products):
     assert len(re.findall("stablehlo.dot_general", text)) == products
 
 
+@pytest.mark.exhaustive
 def test_works_with_64_bit_types():
     inputs = problem(dtype=F32, bias=True)
     with jax.enable_x64():

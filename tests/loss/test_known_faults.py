@@ -49,6 +49,7 @@ def test_weight_gradient_is_summed_in_float32(chunk_size, schedule):
     np.testing.assert_array_equal(dweight, np.repeat([[-8192], [8192]], 16, axis=1))
 
 
+@pytest.mark.exhaustive
 def test_accum_dtype_is_honoured():
     inputs = Problem(jnp.ones((16384, 16), BF16), jnp.zeros((2, 16), BF16), np.zeros(16384, np.int32))
     options = {"reduction": "sum", "chunk_size": 16, "accum_dtype": BF16, "implementation": "xla"}

@@ -37,7 +37,7 @@ def program(sizes, *, wrt=(0, 1), per_class=False, dtype=BF16, weight_dtype=BF16
     [
         pytest.param(GPT2, {}, 700, id="GPT-2"),
         slow((8192, 2304, 256000), {"softcap": 30.0}, 2400, id="Gemma 2"),
-        pytest.param(LLAMA, {"low_memory": True}, 600, id="low memory"),
+        slow(LLAMA, {"low_memory": True}, 600, id="low memory"),
         slow(LLAMA, {"per_class": True, "return_token_accuracy": True, **EVERYTHING}, 2600, id="every option"),
         # Less than two float32 gradients of the weight.
         slow((8192, 4096, 32128), {}, 1004, id="two chunks"),
@@ -53,11 +53,13 @@ def test_compiles_within_its_memory(sizes, options, scratch_mib):
     assert "callback" not in build.executable.as_text()
 
 
+@pytest.mark.exhaustive
 def test_recomputing_lowers_for_flax_weights_and_odd_sizes():
     options = {"weight_layout": "HV", "weight_dtype": F32, "per_class": True, "low_memory": True, **EVERYTHING}
     assert kernel_count(lower_for_h100(*program((1001, 2880, 50257), **options))) == 5
 
 
+@pytest.mark.exhaustive
 def test_the_host_does_not_wait_for_the_last_chunk():
     """It would have to ask the GPU whether a loop of unknown length goes on."""
     text = compile_offline(*program((1024, 64, 256), chunk_size=256, implementation="xla")).executable.as_text()
@@ -65,6 +67,7 @@ def test_the_host_does_not_wait_for_the_last_chunk():
     assert "known_trip_count" in loop
 
 
+@pytest.mark.exhaustive
 def test_program_does_not_grow_with_the_tokens():
     few, many = (lower_for_h100(*program((tokens, 576, 49152))) for tokens in (16384, 163840))
     assert few.count("\n") == many.count("\n")

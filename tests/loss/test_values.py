@@ -24,6 +24,7 @@ from tests.support.sweeps import kernels_by_default, slow, sweep, xla_by_default
 REPORTS = dict.fromkeys(("return_z_loss", "return_token_accuracy", "return_predicted_tokens", "return_logsumexp"), True)
 
 
+@kernels_by_default
 @pytest.mark.quick
 def test_several_chunks_of_ragged_sizes(implementation):
     inputs = problem((3, 190), hidden=72, vocabulary=259)
@@ -52,6 +53,7 @@ def test_options_combine(implementation, changes):
     assert_matches_reference(inputs, **every_option(inputs, 200) | changes, implementation=implementation)
 
 
+@pytest.mark.exhaustive
 @first_schedule_by_default
 @pytest.mark.parametrize("dtype", [slow(F32), F16])
 def test_other_dtypes(dtype, schedule):
@@ -59,7 +61,7 @@ def test_other_dtypes(dtype, schedule):
     assert_matches_reference(inputs, **every_option(inputs), **schedule, chunk_size=16, implementation="xla")
 
 
-@kernels_by_default
+@xla_by_default
 @pytest.mark.parametrize("reduction", [slow("mean"), "none"])
 def test_reports(implementation, reduction):
     x, weight, labels, bias = problem((2, 20), bias=True)

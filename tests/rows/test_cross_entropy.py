@@ -77,6 +77,7 @@ def test_every_option_on_a_padded_vocabulary(implementation, classes):
     assert not gradient[:, classes:].any()
 
 
+@xla_by_default
 @pytest.mark.parametrize("offset", [slow(1e4), -1e9, slow(np.finfo(np.float32).min)])
 def test_logits_far_from_zero(implementation, offset):
     logits, labels = np.float32(normal(0, (2, 640))) + np.float32(offset), np.array([5, 639])

@@ -21,7 +21,8 @@ from tests.support.sweeps import slow, sweep
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
 
 
-@pytest.mark.parametrize("major", [8, slow(9), slow(10)], ids=["sm_80", "sm_90", "sm_100"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("major", [8, 9, 10], ids=["sm_80", "sm_90", "sm_100"])
 def test_compiles_from_ampere_to_blackwell(major):
     # Mosaic GPU keeps the first target of a process for good.
     command = [sys.executable, "-m", "tests.rows.compile_all", str(major)]

@@ -38,6 +38,7 @@ def test_values_and_gradients(implementation, shape, dtype, weight_dtype, option
     assert y.dtype == dtype
 
 
+@kernels_by_default
 @pytest.mark.parametrize(
     ("shape", "dtype", "residual_dtype", "weighted"),
     [
@@ -77,6 +78,7 @@ def test_blocks_share_ragged_rows_unevenly(mosaic, monkeypatch, rows):
     check("add_rms_norm", mosaic, *(normal(seed, (rows, 128)) for seed in (0, 1)), normal(2, (128,)))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", sweep(range(3), default=[0]))
 def test_ragged_random_shapes(mosaic, seed):
     random = np.random.default_rng(seed)
@@ -96,6 +98,7 @@ def test_rounds_where_transformers_does(implementation, mode):
     assert np.mean(np.asarray(actual) != expected) < 0.002
 
 
+@kernels_by_default
 def test_offset_is_added_in_float32(implementation):
     x, weight = np.float32([3] + [0] * 8).astype(BF16), np.full(9, 2**-8, BF16)
     for mode in ("llama", "gemma"):
@@ -111,6 +114,7 @@ def test_a_residual_of_none_is_zero(implementation):
     np.testing.assert_array_equal(total, x)
 
 
+@kernels_by_default
 def test_the_norm_sees_the_rounded_sum(implementation):
     x, residual = normal(0, (4, 128), BF16), normal(1, (4, 128), BF16)
     normed, total = pk.add_rms_norm(x, residual, implementation=implementation)
