@@ -202,7 +202,7 @@ class Decoder(Layer):
         ids: ArrayLike,
         labels: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
-        *,
+        # Not keyword-only, since NNX's transforms refuse a function that has such an argument with a default.
         segment_ids: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
         **options: Any,
