@@ -41,7 +41,7 @@ class Block(Layer):
         self.self_attn = Attention(config, window, linear, norm)
         self.post_attention_layernorm = RMSNorm(hidden, **norm)
         mlp: dict[str, Any] = {"activation": config.activation, "use_bias": config.mlp_bias, **linear}
-        self.mlp = GatedMLP(hidden, wide, tiled=tiled, save_product=not tiled, **mlp)
+        self.mlp = GatedMLP(hidden, wide, tiled=tiled, **mlp)
         if self.norms_outputs:
             self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
             self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
