@@ -156,7 +156,7 @@ def _compute(block: Block, compute: Callable[[Work], None], own_ids: Ref | None)
         pl.when(group == groups - 1)(lambda: plgpu.barrier_arrive(block.turns.at[0]))
 
     def compute_task(turn: Index, task: Task, position: Index) -> Index:
-        position += block.glanced is not None
+        position += int(block.glanced is not None)
         compute(Work(block, task, turn * groups + group, position, own_ids))
         return position + block.schedule.steps(task)
 
