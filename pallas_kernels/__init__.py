@@ -6,9 +6,11 @@ from pallas_kernels.ops.attention.dot_product import dot_product_attention
 from pallas_kernels.ops.lora.gated import lora_gated_mlp
 from pallas_kernels.ops.lora.linear import lora_linear
 from pallas_kernels.ops.loss.causal import causal_lm_loss
+from pallas_kernels.ops.loss.distillation import fused_linear_distillation_loss
 from pallas_kernels.ops.loss.fused import fused_linear_cross_entropy
 from pallas_kernels.ops.loss.given_logits import cross_entropy
 from pallas_kernels.ops.loss.results import CrossEntropyOutput
+from pallas_kernels.ops.loss.statistics import TokenStatistics, token_statistics
 from pallas_kernels.ops.mlp.down import swiglu_linear
 from pallas_kernels.ops.mlp.gated import gated_mlp
 from pallas_kernels.ops.mlp.tiled_gated import tiled_gated_mlp
@@ -25,6 +27,7 @@ __all__ = [
     "CrossEntropyOutput",
     "Implementation",
     "Nvfp4Array",
+    "TokenStatistics",
     "add_rms_norm",
     "apply_rotary_pos_emb",
     "causal_lm_loss",
@@ -32,6 +35,7 @@ __all__ = [
     "dequantize_nvfp4",
     "dot_product_attention",
     "fused_linear_cross_entropy",
+    "fused_linear_distillation_loss",
     "gated_mlp",
     "geglu",
     "lora_gated_mlp",
@@ -48,4 +52,5 @@ __all__ = [
     "swiglu_linear",
     "tiled",
     "tiled_gated_mlp",
+    "token_statistics",
 ]

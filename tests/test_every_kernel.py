@@ -27,6 +27,10 @@ def loss(**options):
     )
 
 
+def head(dtype=jnp.bfloat16):
+    return array(256, 64, dtype=dtype), array(1000, 64, dtype=dtype)
+
+
 def mlp(op, width=128, dtype=jnp.bfloat16, **options):
     shapes = (256, 64), (64, width), (64, width), (width, 64)
     return step(op, 4, *(array(*shape, dtype=dtype) for shape in shapes), **options)
@@ -56,6 +60,8 @@ def in_a_loop(program):
 PROGRAMS = {
     "loss": lambda: loss(chunk_size=256),
     "loss, recomputed": lambda: loss(low_memory=True),
+    "loss, float16": lambda: in_a_loop(step(pk.token_statistics, 2, *head(jnp.float16), array(256, dtype=jnp.int32))),
+    "distillation": lambda: in_a_loop(step(pk.fused_linear_distillation_loss, 2, *head(), *head(), beta=0.5)),
     "gated MLP, saving up": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=False)),
     "gated MLP, saving the product": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=True)),
     "gated MLP, not fused": lambda: in_a_loop(mlp(pk.gated_mlp, dtype=jnp.float32)),

@@ -1,5 +1,6 @@
 """Cross-entropy as it is written on paper, differentiated by JAX."""
 
+import math
 from typing import Any
 
 import jax
@@ -17,12 +18,12 @@ def naive_cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     softcap: float | None = None,
+    logit_scale: float = 1.0,
+    temperature: float = 1.0,
     use_token_scaling: bool = False,
 ) -> dict[str, jax.Array]:
     """The loss and every report, by the names of `CrossEntropyOutput`."""
-    z = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    if softcap is not None:
-        z = softcap * jnp.tanh(z / softcap)
+    z = _transformed(logits, logit_scale, softcap, temperature)
     classes = z.shape[-1]
     kept = labels != ignore_index
     target = jnp.where(kept, labels, 0)
@@ -68,13 +69,86 @@ def naive_linear_cross_entropy(
     **options: Any,
 ) -> dict[str, jax.Array]:
     """`naive_cross_entropy` of logits that are computed whole, in the dtype of `x`."""
-    logits = x @ (weight.T if weight_layout == "VH" else weight).astype(x.dtype)
-    logits = logits[..., :vocab_size]
-    if bias is not None:
-        logits += bias[:vocab_size].astype(x.dtype)
+    logits = _logits(x, weight, bias, weight_layout, vocab_size)
     if options.get("ce_weight") is not None:
         options["ce_weight"] = options["ce_weight"][:vocab_size]
     return naive_cross_entropy(logits, labels, **options)
+
+
+def naive_token_statistics(
+    x: jax.Array,
+    weight: jax.Array,
+    labels: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    temperature: float = 1.0,
+    weight_layout: str = "VH",
+    vocab_size: int | None = None,
+) -> tuple[jax.Array, ...]:
+    """The labels' log-probabilities, the entropy and the logsumexp."""
+    z = _transformed(_logits(x, weight, bias, weight_layout, vocab_size), logit_scale, softcap, temperature)
+    kept, log_p = labels != ignore_index, jax.nn.log_softmax(z)
+    log_prob = jnp.take_along_axis(log_p, jnp.where(kept, labels, 0)[..., None], axis=-1)[..., 0]
+    entropy = -(jnp.exp(log_p) * log_p).sum(axis=-1)
+    return tuple(jnp.where(kept, values, 0) for values in (log_prob, entropy, jax.nn.logsumexp(z, axis=-1)))
+
+
+def naive_distillation_loss(
+    x: jax.Array,
+    weight: jax.Array,
+    teacher_x: jax.Array,
+    teacher_weight: jax.Array,
+    *,
+    mask: jax.Array | None = None,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    reduction: str = "mean",
+    bias: jax.Array | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    teacher_bias: jax.Array | None = None,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_weight_layout: str | None = None,
+    weight_layout: str = "VH",
+    vocab_size: int | None = None,
+) -> jax.Array:
+    logits = _logits(x, weight, bias, weight_layout, vocab_size)
+    teacher_logits = _logits(
+        teacher_x, teacher_weight, teacher_bias, teacher_weight_layout or weight_layout, vocab_size
+    )
+    # On a CPU, XLA would otherwise skip the logits' rounding to their dtype.
+    logits, teacher_logits = jax.lax.optimization_barrier((logits, teacher_logits))
+    student = jax.nn.log_softmax(_transformed(logits, logit_scale, softcap, temperature))
+    teacher = jax.nn.log_softmax(_transformed(teacher_logits, teacher_logit_scale, teacher_softcap, temperature))
+    teacher = jax.lax.stop_gradient(teacher)
+
+    def kl(log_p: jax.Array, log_q: jax.Array) -> jax.Array:
+        return (jnp.exp(log_p) * (log_p - log_q)).sum(axis=-1)
+
+    if beta in (0, 1):
+        losses = kl(student, teacher) if beta else kl(teacher, student)
+    else:
+        mixture = jnp.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        losses = beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+    kept = jnp.ones(losses.shape, bool) if mask is None else mask != 0
+    losses = jnp.where(kept, losses, 0)
+    return (
+        losses if reduction == "none" else _divided(losses.sum(), kept.sum()) if reduction == "mean" else losses.sum()
+    )
+
+
+def _logits(x: jax.Array, weight: jax.Array, bias: jax.Array | None, layout: str, vocab_size: int | None) -> jax.Array:
+    logits = (x @ (weight.T if layout == "VH" else weight).astype(x.dtype))[..., :vocab_size]
+    return logits if bias is None else logits + bias[:vocab_size].astype(x.dtype)
+
+
+def _transformed(logits: jax.Array, scale: float, softcap: float | None, temperature: float) -> jax.Array:
+    z = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)) * scale
+    return (z if softcap is None else softcap * jnp.tanh(z / softcap)) / temperature
 
 
 def _divided(value: jax.Array, denominator: jax.Array) -> jax.Array:

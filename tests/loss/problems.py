@@ -15,7 +15,7 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 SCHEDULES = {"three products": {}, "four products": {"low_memory": True}}
 schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 first_schedule_by_default = pytest.mark.parametrize("schedule", [{}, slow({"low_memory": True})], ids=SCHEDULES)
-_OURS_ONLY = ("chunk_size", "low_memory", "accum_dtype", "implementation")
+_OURS_ONLY = ("chunk_size", "low_memory", "keep_logits", "accum_dtype", "implementation")
 
 
 class Problem(NamedTuple):

@@ -25,10 +25,10 @@ KERNEL = ("fused_linear_cross_entropy", "mosaic")
 schedules = pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
 def test_large_vocabulary(dtype, choices):
     assert_matches_reference(problem(1024, 512, 128256, dtype))
-    assert (KERNEL in choices()) == (dtype == BF16)
+    assert KERNEL in choices()
 
 
 @schedules

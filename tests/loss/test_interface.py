@@ -158,7 +158,6 @@ def test_causal_loss_divides_only_the_losses_by_the_count():
         ({"vocab_axis": "model"}, ValueError, "vocab_axis='model' names no axis"),
         ({"data_axis": "data"}, ValueError, "data_axis='data' names no axis"),
         ({"implementation": "triton"}, ValueError, "implementation='triton'"),
-        ({"implementation": "mosaic"}, ValueError, "x is float32"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -1,11 +1,15 @@
 """The loss kernels at real sizes, lowered and compiled for an H100 without one."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import pallas_kernels as pk
 from tests.loss.problems import BF16, F32
+from tests.project.checkout import ROOT
 from tests.support.kernels import kernel_count, lower_for_h100
 from tests.support.offline import compile_offline
 from tests.support.sweeps import slow
@@ -51,6 +55,13 @@ def test_compiles_within_its_memory(sizes, options, scratch_mib):
     build.assert_kernels_are_healthy()
     assert build.scratch_mib <= scratch_mib
     assert "callback" not in build.executable.as_text()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "10.0"], ids=["Ampere", "Ada", "Blackwell"])
+def test_other_gpus_get_the_row_kernels(capability):
+    # Mosaic GPU keeps the first target of a process for good.
+    subprocess.run([sys.executable, "-m", "tests.loss.compile_all", capability], cwd=ROOT, check=True)
 
 
 @pytest.mark.exhaustive

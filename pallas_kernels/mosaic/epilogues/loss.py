@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.logits import LEAST_LOG, Transform
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
 from pallas_kernels.mosaic.matmul.order import TILE_ROWS, Window
@@ -20,6 +21,7 @@ ALIGNMENT = STRIP  # of the hidden size and the stored vocabulary
 Store = Literal["nothing", "exponentials", "exponentials times cap slope"]
 
 _LOG2_E = math.log2(math.e)
+_LOWEST = -1e38
 
 
 class Logits(NamedTuple):
@@ -29,7 +31,7 @@ class Logits(NamedTuple):
     weight: jax.Array
     class_axis: int
     bias: jax.Array | None
-    softcap: float | None
+    transform: Transform
     real_columns: jax.Array | None  # None if they fill whole tiles
     class_weights: jax.Array | None  # only for smoothing; 0 in the padding
 
@@ -50,6 +52,7 @@ class Exponentials(NamedTuple):
     largest: Any  # each row's largest z; the target counts only with argmax
     weighted: Any  # each row's sum of class weight times z
     argmax: Any
+    tile_moments: Any  # like `tile_sums`, of (z - shift) * exp(z - shift)
 
 
 class _Strip(NamedTuple):
@@ -75,13 +78,23 @@ class _Strip(NamedTuple):
 
 
 def exponentials(
-    logits: Logits, column: jax.Array, shift: jax.Array, *, store: Store, largest: bool, weighted: bool, argmax: bool
+    logits: Logits,
+    column: jax.Array,
+    shift: jax.Array,
+    *,
+    store: Store,
+    largest: bool,
+    weighted: bool,
+    argmax: bool,
+    moment: bool,
 ) -> Exponentials:
     """One pass over the logits. `column` is each row's target, or -1."""
     rows, columns = logits.x.shape[0], logits.weight.shape[logits.class_axis]
     per_tile = jax.ShapeDtypeStruct((-(-columns // TILE_COLUMNS), rows), jnp.float32)
     stored = None if store == "nothing" else jax.ShapeDtypeStruct((rows, columns), logits.x.dtype)
-    out_type = Exponentials(stored, *(per_tile if on else None for on in (True, largest or argmax, weighted, argmax)))
+    out_type = Exponentials(
+        stored, *(per_tile if on else None for on in (True, largest or argmax, weighted, argmax, moment))
+    )
     epilogue = functools.partial(_exponentials_epilogue, store)
     _, found = _over_logits(epilogue, logits, column, [shift], name="loss_exponentials", out_type=out_type)
     if argmax:
@@ -104,22 +117,49 @@ def redo_exponentials(
         column,
         [shift],
         name="loss_exponentials_again",
-        overwrite=Exponentials(found.stored, found.tile_sums, None, None, None),
+        overwrite=Exponentials(found.stored, found.tile_sums, None, None, None, found.tile_moments),
         window=Window(rows=jnp.where(needed, logits.x.shape[0], 0)),
     )
-    return found._replace(stored=redone.stored, tile_sums=redone.tile_sums)
+    return found._replace(stored=redone.stored, tile_sums=redone.tile_sums, tile_moments=redone.tile_moments)
+
+
+def stored_logits(logits: Logits) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rounded logits before their scale, and for each column tile and token, a shift and the sum under it.
+
+    The sums are those of the rounded values, so that the probabilities made from these add up to 1.
+    """
+    rows, columns = logits.x.shape[0], logits.weight.shape[logits.class_axis]
+    per_tile = jax.ShapeDtypeStruct((-(-columns // TILE_COLUMNS), rows), jnp.float32)
+
+    def epilogue(tile: Tile, strips: Iterator[_Strip], _: list[Any], out: Sequence[Ref]) -> None:
+        shift: Any = _LOWEST
+        total: Any = 0.0
+        for strip in strips:
+            rounded = strip.z.astype(out[0].dtype)
+            tile.store(out[0], strip.left, rounded)
+            z = strip.where_real(logits.transform(rounded.astype(jnp.float32)), -jnp.inf)
+            before, shift = shift, jnp.maximum(z.max(axis=1), shift)
+            total = total * jnp.exp2((before - shift) * _LOG2_E) + jnp.exp2(_log2_over(z, shift)).sum(axis=1)
+        out[1][tile.column_tile, tile.rows], out[2][tile.column_tile, tile.rows] = shift, total
+
+    out_type = jax.ShapeDtypeStruct((rows, columns), logits.x.dtype), per_tile, per_tile
+    unscaled, no_target = logits._replace(transform=Transform()), jnp.full_like(logits.x[:, 0], -1, jnp.int32)
+    return _over_logits(epilogue, unscaled, no_target, [], name="loss_stored_logits", out_type=out_type)[1]
 
 
 def logit_gradient(logits: Logits, part: Part, width: int, column: jax.Array, slopes: list[Any]) -> jax.Array:
-    """`[tokens, width]` of the logits' gradient, from each token's logsumexp and softmax, target and smoothing slopes.
+    """`[tokens, width]` of the logits' gradient, from the fields of `Slopes`.
 
     Tiles outside `part` hold anything.
     """
 
     def epilogue(tile: Tile, strips: Iterator[_Strip], per_row: list[Any], out: Ref) -> None:
-        logsumexp, softmax, target, smoothing = per_row
+        logsumexp, softmax, target, smoothing, tilt = per_row
         for strip in strips:
-            gradient = across_strip(softmax) * _exp_minus(strip.z, logsumexp)
+            exponent, factor = _log2_over(strip.z, logsumexp), across_strip(softmax)
+            if tilt is not None:
+                factor += across_strip(tilt / _LOG2_E) * jnp.maximum(exponent, LEAST_LOG)
+            gradient = factor * jnp.exp2(exponent)
             gradient = jnp.where(strip.is_other, gradient, across_strip(target))
             if smoothing is not None:
                 gradient -= across_strip(smoothing) * strip.class_weights
@@ -179,6 +219,7 @@ def _exponentials_epilogue(
     (shift,) = per_row
     total: Any = 0.0
     weighted: Any = 0.0
+    moment: Any = 0.0
     largest: Any = None
     argmax: Any = None
     for index, strip in enumerate(strips):
@@ -194,17 +235,20 @@ def _exponentials_epilogue(
             largest = best if index == 0 else jnp.maximum(largest, best)
         if out.weighted is not None:
             weighted += (strip.z * strip.class_weights).sum(axis=1)
-        values = _exp_minus(others, shift)
+        exponent = _log2_over(others, shift)
+        values = jnp.exp2(exponent)
         total += values.sum(axis=1)
+        if out.tile_moments is not None:
+            moment += (values * jnp.maximum(exponent, LEAST_LOG)).sum(axis=1)
         if store != "nothing":
             tile.store(out.stored, strip.left, values if store == "exponentials" else strip.times_cap_slope(values))
-    for ref, values in zip(out[1:], (total, largest, weighted, argmax), strict=True):
+    for ref, values in zip(out[1:], (total, largest, weighted, argmax, moment / _LOG2_E), strict=True):
         if ref is not None:
             ref[tile.column_tile, tile.rows] = values
 
 
-def _exp_minus(z: jax.Array, shift: jax.Array) -> jax.Array:
-    return jnp.exp2(z * _LOG2_E - across_strip(shift * _LOG2_E))
+def _log2_over(z: jax.Array, shift: jax.Array) -> jax.Array:
+    return z * _LOG2_E - across_strip(shift * _LOG2_E)
 
 
 def _over_logits(
@@ -217,7 +261,7 @@ def _over_logits(
     **options: Any,
 ) -> tuple[Any, Any]:
     """Runs `epilogue(tile, strips of logits, per-row values, what it writes)` over the logits in `window`."""
-    softcap, in_place = logits.softcap, "overwrite" in options
+    transform, in_place = logits.transform, "overwrite" in options
     per_column = jax.tree.map(
         lambda vector: jnp.pad(vector, (0, -vector.size % TILE_COLUMNS)), (logits.bias, logits.class_weights)
     )
@@ -237,9 +281,11 @@ def _over_logits(
                 if bias is not None:
                     z += tile.per_column(bias, first)
                 cap_slope = None
-                if softcap is not None:
-                    ratio = lax.tanh(z * (1 / softcap))
-                    z, cap_slope = softcap * ratio, 1 - ratio * ratio
+                if transform.softcap is None:
+                    z = transform(z)
+                else:
+                    ratio = lax.tanh(z * (transform.scale / transform.softcap))
+                    z, cap_slope = transform.softcap * ratio, 1 - ratio * ratio
                 is_other = strip_columns() != across_strip(target - first)
                 real = None if real_columns is None else real_columns - first
                 weights = None if class_weights is None else tile.per_column(class_weights, first)

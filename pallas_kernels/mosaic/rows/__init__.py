@@ -226,21 +226,31 @@ def run_blocks(
 
 
 def run_blocks_in_place(
-    name: str, body: Callable[[jax.Array, Any, Sequence[Any]], None], arrays: Sequence[jax.Array], blocks: int
+    name: str,
+    body: Callable[[jax.Array, Any, Sequence[Any]], None],
+    arrays: Sequence[jax.Array],
+    blocks: int,
+    *,
+    operands: Any = None,
+    exact_math: bool = False,
+    overlaps: bool = False,
 ) -> list[jax.Array]:
-    """`run_blocks` with `arrays` as operands and results. A thread may overwrite only what it alone reads."""
+    """`run_blocks` with `arrays` as results, and as operands if there are no others.
 
-    def kernel(_: Any, refs: Sequence[Any]) -> None:
-        body(lax.axis_index("block"), refs, refs)
+    A thread may overwrite only what it alone reads, or with `overlaps`, what its block has read before any write.
+    """
 
-    return list(launch_in_place(kernel, (), arrays, **_options(name, blocks, exact_math=False))[0])
+    def kernel(operand_refs: Any, refs: Sequence[Any]) -> None:
+        body(lax.axis_index("block"), refs if operand_refs is None else operand_refs, refs)
+
+    return list(launch_in_place(kernel, operands, arrays, **_options(name, blocks, exact_math, overlaps))[0])
 
 
-def _options(name: str, blocks: int, exact_math: bool) -> dict[str, Any]:
+def _options(name: str, blocks: int, exact_math: bool, barriers: bool = False) -> dict[str, Any]:
     parameters = plgpu.CompilerParams(
         approx_math=not exact_math,
         # No thread reads what another writes.
-        unsafe_no_auto_barriers=True,
+        unsafe_no_auto_barriers=not barriers,
         # Layouts are spelled out, so there is nothing for the default lowering to infer.
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.logits import LEAST_LOG, Transform
 from pallas_kernels.mosaic import rows
+from pallas_kernels.varying import vary_together
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = float(jnp.finfo(jnp.float32).min)
@@ -34,18 +36,22 @@ def too_narrow(columns: int) -> str | None:
     return f"a row of {columns} logits is too little work for a block" if columns < 512 else None
 
 
-def segment_sums(problem: Problem, *, softcap: float | None, weighted: bool, argmax: bool) -> dict[str, jax.Array]:
+def segment_sums(
+    problem: Problem, transform: Transform, *, weighted: bool, argmax: bool, moment: bool
+) -> dict[str, jax.Array]:
     """Arrays of `[tokens, segments]` that describe the capped logits z of each segment.
 
     "best" is the largest z, "shift" the same but finite, and "rest" the sum of exp(z - shift) without the target. On
-    request, "weighted" is the sum of z times the class weights, and "best_column" the first column that holds "best".
+    request, "weighted" is the sum of z times the class weights, "best_column" the first column that holds "best",
+    and "moment" the sum of (z - shift) * exp(z - shift) without the target.
     """
-    problem = _widened(problem)
-    segments = _Segments(problem.logits, per_thread=64)
+    problem = widened(problem)
+    segments = Segments(problem.logits, per_thread=64)
     dtypes = {"best": jnp.float32, "rest": jnp.float32}
     dtypes |= ({"weighted": jnp.float32} if weighted else {}) | ({"best_column": jnp.int32} if argmax else {})
+    dtypes |= {"moment": jnp.float32} if moment else {}
 
-    def kernel(block: jax.Array, refs: Problem, out_refs: Sequence[Any]) -> None:
+    def kernel(block: jax.Array, refs: Problem, _: Any, out_refs: Sequence[Any]) -> None:
         row, segment, start = segments.locate(block)
 
         def write(sums: dict[str, Any]) -> None:
@@ -54,78 +60,104 @@ def segment_sums(problem: Problem, *, softcap: float | None, weighted: bool, arg
 
         def visit(pieces: Sequence[rows.Piece]) -> None:
             def counted(piece: rows.Piece, values: jax.Array, fill: float) -> jax.Array:
-                return piece.without_overlap(_without_padding(piece, refs, start, values, fill), fill)
+                return piece.without_overlap(without_padding(piece, refs, start, values, fill), fill)
 
-            capped = [(piece, _capped(piece.load(refs.logits, row, start), softcap)) for piece in pieces]
+            capped = [(piece, transform(piece.load(refs.logits, row, start).astype(jnp.float32))) for piece in pieces]
             masked = [(piece, counted(piece, z, -math.inf)) for piece, z in capped]
-            best = _reduce(jnp.max, jnp.maximum, (z for _, z in masked))
+            best = over_pieces(jnp.max, jnp.maximum, (z for _, z in masked))
             shift, target = jnp.maximum(best, _LOWEST), refs.target[row] - start
-            others = (jnp.where(p.iota(1) == target - p.start, 0.0, _exp(z - shift)) for p, z in masked)
-            sums = {"best": best, "rest": _reduce(jnp.sum, jnp.add, others)}
+            others = [jnp.where(p.iota(1) == target - p.start, 0.0, _exp(z - shift)) for p, z in masked]
+            sums = {"best": best, "rest": over_pieces(jnp.sum, jnp.add, others)}
+            if moment:
+                logs = (jnp.maximum(z - shift, LEAST_LOG) for _, z in masked)
+                sums["moment"] = over_pieces(jnp.sum, jnp.add, map(jnp.multiply, others, logs))
             if weighted:
                 terms = (counted(p, z * _class_weights(p, refs, start), 0.0) for p, z in capped)
-                sums["weighted"] = _reduce(jnp.sum, jnp.add, terms)
+                sums["weighted"] = over_pieces(jnp.sum, jnp.add, terms)
             if argmax:
                 # As in jnp.argmax, NaN counts as the largest value.
                 ties = (jnp.where((z == best) | (z != z), p.iota(1) + (start + p.start), _NO_COLUMN) for p, z in masked)
-                sums["best_column"] = _reduce(jnp.min, jnp.minimum, ties)
+                sums["best_column"] = over_pieces(jnp.min, jnp.minimum, ties)
             write(sums)
 
         zeros = {name: jnp.zeros((), dtype) for name, dtype in dtypes.items()}
         lax.cond(refs.active[row] != 0, lambda: segments.visit(segment, visit), lambda: write(zeros))
 
     types = [jax.ShapeDtypeStruct((len(problem.logits), segments.count), dtype) for dtype in dtypes.values()]
-    results = rows.run_blocks("cross_entropy", kernel, problem, types, segments.blocks, exact_math=softcap is not None)
+    results = run_over_logits("cross_entropy", kernel, segments, [transform], problem, None, types)
     sums = dict(zip(dtypes, results, strict=True))
     return sums | {"shift": jnp.maximum(sums["best"], _LOWEST)}
 
 
 def gradient(
-    problem: Problem,
-    logsumexp: jax.Array,
-    softmax_slope: jax.Array,
-    target_slope: jax.Array,
-    smoothing: jax.Array | None,
-    *,
-    softcap: float | None,
+    problem: Problem, transform: Transform, slopes: list[Any], dtype: jnp.dtype, *, in_place: bool
 ) -> jax.Array:
-    """The logits' gradient, from float32 values for each token. That of the capped logit z in column j is
-
-    (target_slope if j is the target else softmax_slope * exp(z - logsumexp)) - smoothing * class weight of j
-    """
+    """The logits' gradient, from the fields of `Slopes`."""
     columns = problem.logits.shape[1]
-    problem = _widened(problem)
-    segments = _Segments(problem.logits, per_thread=32)
+    problem = widened(problem)
+    segments = Segments(problem.logits, per_thread=32)
 
-    def kernel(block: jax.Array, in_refs: Any, out_refs: Sequence[Any]) -> None:
-        refs, slope_refs, smoothing_ref = in_refs
+    def kernel(block: jax.Array, refs: Problem, slopes: Any, out_refs: Sequence[Any]) -> None:
+        *slope_refs, smoothing_ref, tilt_ref = slopes
         row, segment, start = segments.locate(block)
 
         def visit(pieces: Sequence[rows.Piece]) -> None:
-            capped = [_capped(piece.load(refs.logits, row, start), softcap) for piece in pieces]
+            capped = [transform(piece.load(refs.logits, row, start).astype(jnp.float32)) for piece in pieces]
             shift, scale, at_target = (ref[row] for ref in slope_refs)
             target = refs.target[row] - start
             for piece, z in zip(pieces, capped, strict=True):
-                slope = jnp.where(piece.iota(1) == target - piece.start, at_target, scale * _exp(z - shift))
+                factor = scale if tilt_ref is None else scale + tilt_ref[row] * jnp.maximum(z - shift, LEAST_LOG)
+                slope = jnp.where(piece.iota(1) == target - piece.start, at_target, factor * _exp(z - shift))
                 if smoothing_ref is not None:
                     slope -= smoothing_ref[row] * _class_weights(piece, refs, start)
-                if softcap is not None:
-                    slope *= jnp.maximum(1.0 - jnp.square(z * (1 / softcap)), 0.0)
-                piece.store(out_refs[0], row, _without_padding(piece, refs, start, slope, 0.0), start)
+                slope = transform.times_cap_slope(slope, z)
+                piece.store(out_refs[0], row, without_padding(piece, refs, start, slope, 0.0), start)
 
         def clear(pieces: Sequence[rows.Piece]) -> None:
             for piece in pieces:
-                piece.store(out_refs[0], row, piece.placed(jnp.zeros(piece.shape, problem.logits.dtype)), start)
+                piece.store(out_refs[0], row, piece.placed(jnp.zeros(piece.shape, dtype)), start)
 
         lax.cond(refs.active[row] != 0, lambda: segments.visit(segment, visit), lambda: segments.visit(segment, clear))
 
-    operands = problem, (logsumexp, softmax_slope, target_slope), smoothing
-    types = [jax.ShapeDtypeStruct(problem.logits.shape, problem.logits.dtype)]
-    name, exact_math = "cross_entropy_backward", softcap is not None
-    return rows.run_blocks(name, kernel, operands, types, segments.blocks, exact_math=exact_math)[0][:, :columns]
+    like = jax.ShapeDtypeStruct(problem.logits.shape, dtype)
+    (result,) = run_over_logits(
+        "cross_entropy_backward", kernel, segments, [transform], problem, slopes, [like], in_place
+    )
+    return result[:, :columns]
 
 
-class _Segments:
+def run_over_logits(
+    name: str,
+    kernel: Callable[..., None],
+    segments: "Segments",
+    transforms: Sequence[Transform],
+    problem: Problem,
+    others: Any,
+    results: Sequence[jax.ShapeDtypeStruct],
+    in_place: bool = False,
+) -> list[jax.Array]:
+    """Runs `kernel(block, problem's references, the others', the results')`.
+
+    With `in_place`, the first result takes the logits' memory if it has their dtype. A block must then read its whole
+    segment before it writes.
+    """
+    exact_math = any(transform.softcap is not None for transform in transforms)
+    in_place &= results[0].dtype == problem.logits.dtype
+
+    def body(block: jax.Array, in_refs: Any, out_refs: Sequence[Any]) -> None:
+        refs, other_refs = in_refs
+        kernel(block, refs._replace(logits=out_refs[0]) if in_place else refs, other_refs, out_refs)
+
+    if not in_place:
+        return rows.run_blocks(name, body, (problem, others), results, segments.blocks, exact_math=exact_math)
+    arrays = vary_together([problem.logits, *(lax.empty(like.shape, like.dtype) for like in results[1:])])
+    operands = problem._replace(logits=None), others
+    return rows.run_blocks_in_place(
+        name, body, arrays, segments.blocks, operands=operands, exact_math=exact_math, overlaps=True
+    )
+
+
+class Segments:
     """Cuts every row into equal segments, but for the last, which has at least one vector for each thread."""
 
     def __init__(self, logits: jax.Array, per_thread: int) -> None:
@@ -150,7 +182,7 @@ class _Segments:
             lax.cond(segment == self.count - 1, last, usual)
 
 
-def _widened(problem: Problem) -> Problem:
+def widened(problem: Problem) -> Problem:
     """The same problem with a column for each thread. Only a toy vocabulary is copied."""
     columns = problem.logits.shape[1]
     if columns >= rows.THREADS:
@@ -162,7 +194,7 @@ def _widened(problem: Problem) -> Problem:
     return problem._replace(logits=logits, class_weights=weights, real_columns=real_columns)
 
 
-def _without_padding(piece: rows.Piece, refs: Problem, start: jax.Array, values: jax.Array, fill: float) -> jax.Array:
+def without_padding(piece: rows.Piece, refs: Problem, start: jax.Array, values: jax.Array, fill: float) -> jax.Array:
     if refs.real_columns is None:
         return values
     return jnp.where(piece.iota(1) < refs.real_columns[0] - start - piece.start, values, fill)
@@ -172,15 +204,10 @@ def _class_weights(piece: rows.Piece, refs: Problem, start: jax.Array) -> jax.Ar
     return 1.0 if refs.class_weights is None else piece.load_per_column(refs.class_weights, start)
 
 
-def _capped(logits: jax.Array, softcap: float | None) -> jax.Array:
-    logits = logits.astype(jnp.float32)
-    return logits if softcap is None else softcap * jnp.tanh(logits * (1 / softcap))
-
-
 def _exp(values: jax.Array) -> jax.Array:
     return jnp.exp2(values * _LOG2_E)
 
 
-def _reduce(within: Callable[..., jax.Array], between: Callable[..., jax.Array], pieces: Any) -> jax.Array:
+def over_pieces(within: Callable[..., jax.Array], between: Callable[..., jax.Array], pieces: Any) -> jax.Array:
     # Mosaic reduces a tiled layout one axis at a time.
     return functools.reduce(between, (within(within(values, axis=1), axis=0) for values in pieces))

@@ -3,12 +3,13 @@
 The sums leave the target out. A confident prediction's loss and its `p - 1` then keep their full precision.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.logits import LEAST_LOG
 from pallas_kernels.ops.loss.options import LossOptions
 from pallas_kernels.ops.loss.targets import Classes, Tokens
 from pallas_kernels.varying import vary, varying_axes
@@ -25,6 +26,7 @@ class RowSums(NamedTuple):
     weighted: jax.Array | None = None  # with smoothing: the sum of class weight times z
     best: jax.Array | None = None  # with argmax: the largest z
     best_column: jax.Array | None = None  # and its lowest column
+    moment: jax.Array | None = None  # with entropy: the sum of (z - shift) * exp(z - shift), without the target
 
 
 class Statistics(NamedTuple):
@@ -35,27 +37,37 @@ class Statistics(NamedTuple):
     surprise: jax.Array  # minus the target's log-probability
     total_surprise: jax.Array | None  # with smoothing: the same, summed over all classes with their weights
     predicted: jax.Array | None
+    entropy: jax.Array | None
 
 
 class Slopes(NamedTuple):
-    """For each token. The gradient of class j's capped logit is
+    """For each token. With l = z_j - logsumexp, the gradient of class j's logit is the cap's derivative times
 
-    (target if j is the target else softmax * exp(z_j - logsumexp)) - smoothing * class weight of j
+    (target if j is the target else (softmax + tilt * l) * exp(l)) - smoothing * class weight of j
     """
 
     logsumexp: jax.Array
     softmax: jax.Array
     target: jax.Array
     smoothing: jax.Array | None
+    tilt: jax.Array | None
+
+    def bounds(self, classes: Classes) -> jax.Array:
+        """For each token, a value that no entry of its gradient exceeds."""
+        heaviest = 1 if classes.weights is None else jnp.abs(classes.weights).max()
+        terms = self.softmax, self.target, self.tilt, None if self.smoothing is None else self.smoothing * heaviest
+        return jnp.abs(jnp.stack(jax.tree.leaves(terms))).sum(axis=0)
+
+    def times(self, factor: jax.Array | float) -> "Slopes":
+        return Slopes(self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:]))
 
 
-def capped(logits: jax.Array, options: LossOptions) -> jax.Array:
-    return logits if options.softcap is None else options.softcap * jnp.tanh(logits / options.softcap)
+class Shares[T](NamedTuple):
+    """The differentiable results of one shard, or their cotangents."""
 
-
-def cap_slope(z: jax.Array, options: LossOptions) -> jax.Array | float:
-    """The derivative of `capped`, from its value."""
-    return 1.0 if options.softcap is None else jnp.maximum(1 - jnp.square(z / options.softcap), 0)
+    loss: T
+    entropy: T | None = None
+    logsumexp: T | None = None
 
 
 def row_sums(z: jax.Array, column: jax.Array, classes: Classes, options: LossOptions) -> RowSums:
@@ -66,7 +78,10 @@ def row_sums(z: jax.Array, column: jax.Array, classes: Classes, options: LossOpt
     best = masked.max(axis=1)
     shift = jnp.maximum(best, jnp.finfo(jnp.float32).min)
     is_target = jnp.arange(columns, dtype=jnp.int32)[None] == column[:, None]
-    sums = RowSums(shift, jnp.where(is_target, 0, jnp.exp(masked - shift[:, None])).sum(axis=1))
+    exponentials = jnp.where(is_target, 0, jnp.exp(masked - shift[:, None]))
+    sums = RowSums(shift, exponentials.sum(axis=1))
+    if options.needs_entropy:
+        sums = sums._replace(moment=(exponentials * jnp.maximum(masked - shift[:, None], LEAST_LOG)).sum(axis=1))
     if options.label_smoothing:
         sums = sums._replace(weighted=jnp.where(real, z * classes.dense_weights(columns)[None], 0).sum(axis=1))
     if options.needs_argmax:
@@ -74,25 +89,42 @@ def row_sums(z: jax.Array, column: jax.Array, classes: Classes, options: LossOpt
     return sums
 
 
+def shifted(rest: jax.Array, moment: jax.Array | None, drop: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Those two sums under a shift that is higher by `-drop`."""
+    factor = jnp.exp(drop)
+    return rest * factor, None if moment is None else (moment + jnp.maximum(drop, LEAST_LOG) * rest) * factor
+
+
+def over_shards(sums: RowSums, options: LossOptions) -> RowSums:
+    """The sums over the whole vocabulary. The largest logit stays this shard's."""
+    if not options.vocab_axis:
+        return sums
+    shift = lax.pmax(sums.shift, options.vocab_axis)
+    own = *shifted(sums.rest, sums.moment, sums.shift - shift), sums.weighted
+    rest, moment, weighted = lax.psum(own, options.vocab_axis)
+    return sums._replace(shift=shift, rest=rest, weighted=weighted, moment=moment)
+
+
 def statistics(sums: RowSums, target_logit: jax.Array, classes: Classes, options: LossOptions) -> Statistics:
     """Joins the shards' sums with the capped target logit, which every shard holds."""
     axes = options.vocab_axis
-    shift, rest, weighted = sums.shift, sums.rest, sums.weighted
-    if axes:
-        shift = lax.pmax(sums.shift, axes)
-        rest, weighted = lax.psum((rest * jnp.exp(sums.shift - shift), weighted), axes)
+    shift, rest, weighted, _, _, moment = over_shards(sums, options)
     log_rest = jnp.log(rest)
     logsumexp = jnp.logaddexp(target_logit, shift + log_rest)
     rounded_off = lax.stop_gradient(jnp.logaddexp(target_logit - logsumexp, (shift - logsumexp) + log_rest))
     surprise = jnp.logaddexp(0.0, (shift - target_logit) + log_rest)
     total_surprise = None if weighted is None else classes.total_weight * logsumexp - weighted
-    predicted = None
+    predicted = entropy = None
+    if moment is not None:
+        above_shift = jnp.logaddexp(target_logit - shift, log_rest)
+        of_others = jnp.where(rest == 0, 0, (above_shift * rest - moment) * jnp.exp(-above_shift))
+        entropy = of_others + jnp.exp(-surprise) * jnp.minimum(surprise, -LEAST_LOG)
     if sums.best is not None and sums.best_column is not None:
         predicted = classes.first + sums.best_column
         if axes:
             beaten = sums.best < lax.pmax(sums.best, axes)
             predicted = lax.pmin(jnp.where(beaten, options.vocab_size, predicted), axes)
-    return vary(Statistics(logsumexp, rounded_off, surprise, total_surprise, predicted), varying_axes(sums))
+    return vary(Statistics(logsumexp, rounded_off, surprise, total_surprise, predicted, entropy), varying_axes(sums))
 
 
 def z_losses(stats: Statistics, tokens: Tokens, options: LossOptions) -> jax.Array:
@@ -111,10 +143,14 @@ def losses(stats: Statistics, tokens: Tokens, options: LossOptions) -> jax.Array
 
 
 def slopes(
-    stats: Statistics, tokens: Tokens, classes: Classes, options: LossOptions, cotangent: jax.Array | float = 1.0
+    stats: Statistics,
+    tokens: Tokens,
+    classes: Classes,
+    options: LossOptions,
+    cotangents: Shares[Any] = Shares(1.0),  # noqa: B008
 ) -> Slopes:
-    """`Slopes` under `cotangent`, a scalar or one value for each token. An ignored token's are exactly 0."""
-    ce_scale, z_scale = (scale * cotangent for scale in _scales(stats, tokens, options))
+    """`Slopes` under cotangents that are scalars or have a value for each token. An ignored token's are exactly 0."""
+    ce_scale, z_scale = (scale * cotangents.loss for scale in _scales(stats, tokens, options))
     hard = ce_scale * (1 - options.label_smoothing) * tokens.target_weight
     smoothing, soft = None, jnp.zeros_like(hard)
     if options.label_smoothing:
@@ -122,11 +158,19 @@ def slopes(
         soft += smoothing * classes.total_weight
     if options.lse_square_scale:
         soft += z_scale * (2 * options.lse_square_scale) * stats.logsumexp
-    target = soft * jnp.exp(-stats.surprise) + hard * jnp.expm1(-stats.surprise)
-    softmax = (hard + soft) * jnp.exp(-stats.rounded_off)
-    weights = jax.tree.map(lambda slope: jnp.where(tokens.kept, slope, 0), (softmax, target, smoothing))
+    if cotangents.logsumexp is not None:
+        soft += tokens.z_scale * cotangents.logsumexp
+    tilt, at_target = None, soft
+    if cotangents.entropy is not None:
+        tilt = -tokens.z_scale * cotangents.entropy
+        soft += tilt * stats.entropy
+        at_target = soft - tilt * jnp.minimum(stats.surprise, -LEAST_LOG)
+        soft -= tilt * stats.rounded_off
+    target = at_target * jnp.exp(-stats.surprise) + hard * jnp.expm1(-stats.surprise)
+    softmax, tilt = jax.tree.map(lambda slope: slope * jnp.exp(-stats.rounded_off), (hard + soft, tilt))
+    weights = jax.tree.map(lambda slope: jnp.where(tokens.kept, slope, 0), (softmax, target, smoothing, tilt))
     # A huge logsumexp keeps an ignored token's probabilities finite.
-    return Slopes(jnp.where(tokens.kept, stats.logsumexp, -LOWEST_SHIFT), *weights)
+    return Slopes(jnp.where(tokens.kept, stats.logsumexp, -LOWEST_SHIFT), *weights).times(options.transform.scale)
 
 
 def logit_gradient(
@@ -134,15 +178,25 @@ def logit_gradient(
 ) -> jax.Array:
     """The gradient of the uncapped logits, from capped ones `[tokens, columns]`, in plain JAX."""
     columns = z.shape[1]
-    gradient = slopes.softmax[:, None] * jnp.exp(z - slopes.logsumexp[:, None])
+    log_probs, factor = z - slopes.logsumexp[:, None], slopes.softmax[:, None]
+    if slopes.tilt is not None:
+        factor += slopes.tilt[:, None] * jnp.maximum(log_probs, LEAST_LOG)
+    gradient = factor * jnp.exp(log_probs)
     gradient = jnp.where(
         jnp.arange(columns, dtype=jnp.int32)[None] == column[:, None], slopes.target[:, None], gradient
     )
     if slopes.smoothing is not None:
         gradient -= slopes.smoothing[:, None] * classes.dense_weights(columns)[None]
-    return jnp.where(classes.is_real(columns)[None], gradient * cap_slope(z, options), 0)
+    return jnp.where(classes.is_real(columns)[None], options.transform.times_cap_slope(gradient, z), 0)
+
+
+def target_probability(log_prob: jax.Array, _: Any) -> jax.Array:
+    """The `token_factor` of `use_token_scaling`."""
+    return jnp.exp(log_prob)
 
 
 def _scales(stats: Statistics, tokens: Tokens, options: LossOptions) -> tuple[jax.Array, jax.Array]:
-    probability = lax.stop_gradient(jnp.exp(-stats.surprise)) if options.use_token_scaling else 1.0
-    return tokens.ce_scale * probability, tokens.z_scale * probability
+    if options.token_factor is None:
+        return tokens.ce_scale, tokens.z_scale
+    factor = lax.stop_gradient(options.token_factor(-stats.surprise, tokens.context))
+    return tokens.ce_scale * factor, tokens.z_scale * factor

@@ -1,5 +1,6 @@
 """Cross-entropy of logits that already exist. It reads them twice and writes their gradient once."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -14,7 +15,7 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.rows import logits as kernels
 from pallas_kernels.ops.checks import float_array
 from pallas_kernels.ops.loss import formulas, results
-from pallas_kernels.ops.loss.formulas import RowSums, Statistics
+from pallas_kernels.ops.loss.formulas import Shares, Statistics
 from pallas_kernels.ops.loss.options import (
     AxisNames,
     LossOptions,
@@ -22,8 +23,10 @@ from pallas_kernels.ops.loss.options import (
     checked_labels,
     checked_per_class,
     checked_token_weights,
+    checked_transform,
     true_vocab_size,
 )
+from pallas_kernels.ops.loss.row_passes import Rows
 from pallas_kernels.ops.loss.targets import Classes, Tokens, describe_targets
 from pallas_kernels.sharding import run_on_shards
 from pallas_kernels.varying import vary, vary_together, varying_axes
@@ -70,8 +73,8 @@ def cross_entropy(
         lse_square_scale=lse_square_scale,
         label_smoothing=label_smoothing,
         reduction=reduction,
-        softcap=softcap,
-        use_token_scaling=use_token_scaling,
+        transform=checked_transform("", softcap),
+        token_factor=formulas.target_probability if use_token_scaling else None,
         return_z_loss=return_z_loss,
         return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens,
@@ -91,7 +94,7 @@ def cross_entropy(
         options=options,
         implementation=implementation,
     )
-    return results.for_caller(outputs, options)
+    return results.for_caller(outputs)
 
 
 def _on_shard(
@@ -101,9 +104,9 @@ def _on_shard(
     data_axis: AxisNames,
     options: LossOptions,
     implementation: Implementation | None,
-) -> results.Results:
+) -> tuple[jax.Array | None, ...]:
     chosen = dispatch.choose(_NAME, implementation, logits, xla_wins=kernels.too_narrow(logits.shape[-1]))
-    return _run(options.on_axes(vocab_axis, data_axis), chosen if logits.size else "xla", logits, *others)
+    return tuple(_run(options.on_axes(vocab_axis, data_axis), chosen if logits.size else "xla", logits, *others))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -119,67 +122,42 @@ def _run(
     labels, token_weights = jax.tree.map(jnp.ravel, (labels, token_weights))
     described = describe_targets(labels, ce_weight, token_weights, columns, options)
     logits, classes, tokens = vary_together((logits.reshape(math.prod(shape), columns), *described))
-    share, stats = _loss_and_statistics(options, implementation, logits, classes, tokens)
-    return results.collect(share, stats, tokens, shape, options)
+    shares, stats = _loss_and_statistics(options, implementation, logits, classes, tokens)
+    return results.collect(shares, stats, tokens, shape, options)
 
 
 def _compute(
     options: LossOptions, implementation: Implementation, logits: jax.Array, classes: Classes, tokens: Tokens
-) -> tuple[jax.Array, Statistics]:
-    if implementation == "mosaic":
-        sums = _kernel_sums(options, logits, classes, tokens)
-    else:
-        sums = formulas.row_sums(formulas.capped(logits.astype(jnp.float32), options), tokens.column, classes, options)
+) -> tuple[Shares[jax.Array], Statistics]:
+    rows = _rows(options, implementation, logits, classes, tokens)
+    sums = dataclasses.replace(rows, active=tokens.kept | options.return_logsumexp).sums()
     own = jnp.take_along_axis(logits, jnp.maximum(tokens.column, 0)[:, None], axis=1, mode="clip")[:, 0]
     target_logit = lax.psum(jnp.where(tokens.column >= 0, own.astype(jnp.float32), 0), options.vocab_axis)
-    target_logit = vary(formulas.capped(target_logit, options), varying_axes(logits))
+    target_logit = vary(options.transform(target_logit), varying_axes(logits))
     stats = formulas.statistics(sums, target_logit, classes, options)
-    return results.loss_share(stats, tokens, options), stats
+    return results.shares(stats, tokens, options), stats
 
 
 def _forward(options: LossOptions, implementation: Implementation, *inputs: Any) -> tuple:
     # A second derivative flows through the saved statistics, to which the custom rule gives no gradient. The kernels
     # refuse one.
     run = _compute if implementation == "xla" else _loss_and_statistics
-    share, stats = run(options, implementation, *inputs)
-    return (share, stats), (*inputs, stats._replace(total_surprise=None, predicted=None))
+    shares, stats = run(options, implementation, *inputs)
+    return (shares, stats), (*inputs, stats._replace(total_surprise=None, predicted=None))
 
 
 def _backward(options: LossOptions, implementation: Implementation, residuals: tuple, cotangents: tuple) -> tuple:
     logits, classes, tokens, stats = residuals
     slopes = formulas.slopes(stats, tokens, classes, options, cotangents[0])
-    if implementation == "mosaic":
-        problem = _problem(options, logits, classes, tokens, tokens.kept)
-        return kernels.gradient(problem, *slopes, softcap=options.softcap), None, None
-    z = formulas.capped(logits.astype(jnp.float32), options)
-    gradient = formulas.logit_gradient(z, tokens.column, slopes, classes, options)
-    return jnp.where(tokens.kept[:, None], gradient, 0).astype(logits.dtype), None, None
+    return _rows(options, implementation, logits, classes, tokens).gradient(slopes, logits.dtype), None, None
 
 
 _loss_and_statistics = jax.custom_vjp(_compute, nondiff_argnums=(0, 1))
 _loss_and_statistics.defvjp(_forward, _backward)
 
 
-def _kernel_sums(options: LossOptions, logits: jax.Array, classes: Classes, tokens: Tokens) -> RowSums:
-    """Joins the sums of each row's segments."""
-    problem = _problem(options, logits, classes, tokens, tokens.kept | options.return_logsumexp)
-    parts = kernels.segment_sums(
-        problem, softcap=options.softcap, weighted=options.label_smoothing > 0, argmax=options.needs_argmax
-    )
-    shift = parts["shift"].max(axis=1)
-    sums = RowSums(shift, (parts["rest"] * jnp.exp(parts["shift"] - shift[:, None])).sum(axis=1))
-    if "weighted" in parts:
-        sums = sums._replace(weighted=parts["weighted"].sum(axis=1))
-    if "best_column" in parts:
-        column = jnp.take_along_axis(parts["best_column"], parts["best"].argmax(axis=1, keepdims=True), axis=1)
-        sums = sums._replace(best=parts["best"].max(axis=1), best_column=column[:, 0])
-    return sums
-
-
-def _problem(
-    options: LossOptions, logits: jax.Array, classes: Classes, tokens: Tokens, active: jax.Array
-) -> kernels.Problem:
-    is_padded = options.vocab_size < logits.shape[1] * lax.axis_size(options.vocab_axis)
-    real_columns = classes.real_columns.astype(jnp.int32)[None] if is_padded else None
-    class_weights = classes.weights if options.label_smoothing else None
-    return kernels.Problem(logits, active.astype(jnp.int32), tokens.column, real_columns, class_weights)
+def _rows(
+    options: LossOptions, implementation: Implementation, logits: jax.Array, classes: Classes, tokens: Tokens
+) -> Rows:
+    is_padded = Rows.pads(logits.shape[1], options)
+    return Rows(implementation, logits, tokens.column, tokens.kept, classes, options, is_padded)

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from pallas_kernels.ops.loss import formulas
+from pallas_kernels.ops.checks import float_array, require_choice
 from pallas_kernels.ops.loss.options import LossOptions
 from pallas_kernels.ops.loss.targets import Classes, at_columns
 from pallas_kernels.varying import vary, varying_axes
@@ -65,9 +66,10 @@ class Head:
         weight = lax.dynamic_slice_in_dim(self.weight, start, columns, self.class_axis)
         return Head(weight, bias, classes, self.class_axis, self.first_trained)
 
-    def logits(self, x: jax.Array, options: LossOptions) -> jax.Array:
-        logits = _product(x, self.weight, 1, 1 - self.class_axis)
-        return formulas.capped(logits if self.bias is None else logits + self.bias[None], options)
+    def logits(self, x: jax.Array, *, rounded: bool = False) -> jax.Array:
+        """Before scale and cap. They are float32, or if `rounded` and there is no bias, of the dtype of `x`."""
+        logits = _product(x, self.weight, 1, 1 - self.class_axis, x.dtype if rounded and self.bias is None else None)
+        return logits if self.bias is None else logits + self.bias[None]
 
     def target_logits(self, x: jax.Array, column: jax.Array, options: LossOptions) -> jax.Array:
         """Each token's capped logit at its target, from whichever shard holds it."""
@@ -81,7 +83,7 @@ class Head:
         logits = jnp.where(column >= 0, logits, 0)
         if self.bias is not None:
             logits += at_columns(self.bias, column)
-        return vary(formulas.capped(lax.psum(logits, options.vocab_axis), options), varying_axes(logits))
+        return vary(options.transform(lax.psum(logits, options.vocab_axis)), varying_axes(logits))
 
     def _logits_at(self, x: jax.Array, column: jax.Array) -> jax.Array:
         """One product for each token; the tokens of `x` lie along the weight's class axis."""
@@ -102,6 +104,13 @@ class LogitGradient(NamedTuple):
     row_scale: jax.Array | None = None  # applied to the small operand of each product
     scale: jax.Array | None = None  # a scalar, applied to each product
 
+    def times(self, per_row: jax.Array) -> "LogitGradient":
+        if self.scale is None:
+            return self._replace(row_scale=per_row if self.row_scale is None else self.row_scale * per_row)
+        # In float16 the rows' scales must stay near 1.
+        largest = jnp.where(jnp.isfinite(per_row), jnp.abs(per_row), 0).max()
+        return LogitGradient(self.matrix, per_row / jnp.where(largest == 0, 1, largest), self.scale * largest)
+
     def products(self, x: jax.Array, head: Head, wanted: Gradients[bool]) -> Gradients[jax.Array | None]:
         """The wanted gradients of this block, in float32."""
         row_scale = 1.0 if self.row_scale is None else self.row_scale[:, None]
@@ -114,5 +123,21 @@ class LogitGradient(NamedTuple):
         return gradients if self.scale is None else jax.tree.map(lambda gradient: gradient * self.scale, gradients)
 
 
-def _product(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int) -> jax.Array:
-    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), preferred_element_type=jnp.float32)
+def checked_head(
+    prefix: str, x: ArrayLike, weight: ArrayLike, layout: WeightLayout
+) -> tuple[jax.Array, jax.Array, int]:
+    """The two arrays, and the weight's class axis. Messages put `prefix` before the arguments' names."""
+    x, weight = float_array(f"{prefix}x", x), float_array(f"{prefix}weight", weight)
+    require_choice(f"{prefix}weight_layout", layout, ("VH", "HV"))
+    class_axis = layout.index("V")
+    if x.ndim == 0 or weight.ndim != 2 or weight.shape[1 - class_axis] != x.shape[-1]:
+        expected = "[vocabulary, hidden]" if class_axis == 0 else "[hidden, vocabulary]"
+        raise ValueError(
+            f"{prefix}x has shape {x.shape} and {prefix}weight {weight.shape}; with {prefix}weight_layout={layout!r} "
+            f"they must be [..., hidden] and {expected}."
+        )
+    return x, weight, class_axis
+
+
+def _product(a: jax.Array, b: jax.Array, a_axis: int, b_axis: int, dtype: jnp.dtype | None = None) -> jax.Array:
+    return lax.dot_general(a, b, (((a_axis,), (b_axis,)), ((), ())), preferred_element_type=dtype or jnp.float32)

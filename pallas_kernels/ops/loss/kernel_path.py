@@ -12,11 +12,13 @@ from jax import lax
 
 from pallas_kernels.mosaic.epilogues import loss as kernels
 from pallas_kernels.ops.loss import formulas
+from pallas_kernels.ops.loss.block_path import BlockPath
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
 from pallas_kernels.ops.loss.head import Gradients, Head, LogitGradient
 from pallas_kernels.ops.loss.options import LossOptions
 from pallas_kernels.ops.loss.packing import Packing
-from pallas_kernels.ops.loss.targets import at_columns
+from pallas_kernels.ops.loss.row_passes import Rows
+from pallas_kernels.ops.loss.targets import Tokens, at_columns
 from pallas_kernels.ops.tiling.loop import round_up
 from pallas_kernels.varying import vary, varying_axes
 
@@ -46,18 +48,20 @@ def default_chunk(head: Head, low_memory: bool) -> int:
 
 def can_keep_logits(options: LossOptions) -> bool:
     least, most = _RECOVERABLE_CAPS
-    return not (options.softcap and options.label_smoothing) or least <= options.softcap <= most
+    softcap = options.transform.softcap
+    return not (softcap and options.label_smoothing) or least <= softcap <= most
 
 
 def leaves_out_smoothing(options: LossOptions) -> bool:
-    return options.softcap is None
+    return options.transform.softcap is None
 
 
 def scan_logits(
-    x: jax.Array, head: Head, column: jax.Array, target_logit: jax.Array, options: LossOptions, keep: bool
-) -> tuple[RowSums, Callable[[Slopes], LogitGradient]]:
+    x: jax.Array, head: Head, tokens: Tokens, target_logit: jax.Array, options: LossOptions, keep: bool
+) -> tuple[RowSums, Callable[[Slopes, bool], LogitGradient]]:
+    column, transform = tokens.column, options.transform
     # Smoothing under a cap is no multiple of the exponentials, so that pair alone takes a second pass.
-    second_pass = keep and bool(options.softcap and options.label_smoothing)
+    second_pass = keep and bool(options.transform.softcap and options.label_smoothing)
     shift = jnp.zeros_like(target_logit) if second_pass else jnp.maximum(target_logit, formulas.LOWEST_SHIFT)
     logits = _logits(x, head, options)
     store: kernels.Store = "nothing"
@@ -66,7 +70,14 @@ def scan_logits(
     can_overflow = not second_pass
     smoothing, argmax = bool(options.label_smoothing), options.needs_argmax
     found = kernels.exponentials(
-        logits, column, shift, store=store, largest=can_overflow, weighted=smoothing, argmax=argmax
+        logits,
+        column,
+        shift,
+        store=store,
+        largest=can_overflow,
+        weighted=smoothing,
+        argmax=argmax,
+        moment=options.needs_entropy,
     )
     if can_overflow:
         # A launch with no rows to do is cheaper than an XLA conditional, which waits for the host.
@@ -74,21 +85,32 @@ def scan_logits(
         shift = jnp.where(overflowed, jnp.maximum(found.largest, shift), shift)
         found = kernels.redo_exponentials(found, overflowed, logits, column, shift, store=store)
     sums = RowSums(shift, found.tile_sums.sum(axis=0), found.weighted, found.largest if argmax else None, found.argmax)
+    sums = sums._replace(moment=None if found.tile_moments is None else found.tile_moments.sum(axis=0))
 
-    def gradient(slopes: Slopes) -> LogitGradient:
+    def gradient(slopes: Slopes, _: bool) -> LogitGradient:
         row_scale = slopes.softmax * jnp.exp(shift - slopes.logsumexp)
-        cap_slope = formulas.cap_slope(target_logit, options)
+        cap_slope = transform.times_cap_slope(jnp.ones_like(target_logit), target_logit)
         if not second_pass:
             return _with_target(found.stored, column, row_scale, cap_slope * slopes.target, shift - slopes.logsumexp)
         assert slopes.smoothing is not None
         exponentials, weights = found.stored.astype(jnp.float32), head.classes.dense_weights(head.columns)
         matrix = row_scale[:, None] * exponentials - slopes.smoothing[:, None] * weights[None]
         # The target and the padding hold 0, whose logarithm gives a slope of 0.
-        matrix *= formulas.cap_slope(jnp.log(exponentials), options)
+        matrix = transform.times_cap_slope(matrix, jnp.log(exponentials))
         target = cap_slope * (slopes.target - slopes.smoothing * at_columns(weights, column))
         return LogitGradient(_set_targets(matrix.astype(x.dtype), column, target))
 
     return sums, gradient
+
+
+def rows_and_sums(x: jax.Array, head: Head, active: jax.Array, options: LossOptions) -> tuple[Rows, RowSums]:
+    # The epilogue's tanh is not the row kernels', and a bias is added in float32 there.
+    if x.dtype != jnp.bfloat16 or options.transform.softcap or head.bias is not None:
+        return BlockPath("mosaic").rows_and_sums(x, head, active, options)
+    logits, shifts, sums = kernels.stored_logits(_logits(x, head, options))
+    shift = shifts.max(axis=0)
+    rows = Rows("mosaic", logits, jnp.full_like(active, -1, jnp.int32), active, head.classes, options)
+    return rows, RowSums(shift, (sums * jnp.exp(shifts - shift[None])).sum(axis=0))
 
 
 def recomputed_gradients(
@@ -140,7 +162,7 @@ def _logits(x: jax.Array, head: Head, options: LossOptions) -> kernels.Logits:
     whole_tiles = not options.vocab_axis and options.vocab_size == round_up(head.columns, kernels.TILE_COLUMNS)
     weights = head.classes.dense_weights(head.columns) if options.label_smoothing else None
     count = None if whole_tiles else head.classes.real_columns
-    return kernels.Logits(x, head.weight, head.class_axis, head.bias, options.softcap, count, weights)
+    return kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
 
 
 def _with_target(

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from pallas_kernels.logits import Transform
 from pallas_kernels.ops.checks import float_array, require_choice, require_shape, stray_id
 from pallas_kernels.sharding.call import as_axes
 
@@ -21,21 +22,35 @@ AxisNames = Hashable | tuple[Hashable, ...] | None
 _INT32 = np.iinfo(np.int32)
 
 
+@dataclasses.dataclass(frozen=True)
+class Divergence:
+    """What distillation compares the logits with, in place of the labels."""
+
+    beta: float
+    transform: Transform  # the teacher's
+    class_axis: int  # of the teacher's weight
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossOptions:
     """Everything about a loss that is known at trace time. Making one checks it."""
 
     vocab_size: int  # the true number of classes, over all shards
     ignore_index: int
-    lse_square_scale: float
-    label_smoothing: float
     reduction: Reduction
-    softcap: float | None
-    use_token_scaling: bool
-    return_z_loss: bool
-    return_token_accuracy: bool
-    return_predicted_tokens: bool
-    return_logsumexp: bool
+    transform: Transform
+    lse_square_scale: float = 0.0
+    label_smoothing: float = 0.0
+    # Multiplies each token's loss, as a constant. It gets the targets' log-probabilities and `Tokens.context`.
+    token_factor: Callable[[jax.Array, Any], jax.Array] | None = None
+    divergence: Divergence | None = None
+    # Under "none", the entropy and the logsumexp are then returned with gradients.
+    needs_entropy: bool = False
+    return_log_prob: bool = False
+    return_z_loss: bool = False
+    return_token_accuracy: bool = False
+    return_predicted_tokens: bool = False
+    return_logsumexp: bool = False
     vocab_axis: tuple[Hashable, ...] = ()
     data_axis: tuple[Hashable, ...] = ()
 
@@ -43,19 +58,10 @@ class LossOptions:
         require_choice("reduction", self.reduction, ("mean", "sum", "none"))
         require_integer("ignore_index", self.ignore_index, _INT32.min + 1, _INT32.max - 1)
         object.__setattr__(self, "ignore_index", int(self.ignore_index))
-        for name in ("lse_square_scale", "label_smoothing", "softcap"):
-            value = getattr(self, name)
-            if name == "softcap" and value is None:
-                continue
-            if not isinstance(value, numbers.Real):
-                raise TypeError(f"{name}={value!r} is not a Python number; under jit, make it a static argument.")
-            if not math.isfinite(value):
-                raise ValueError(f"{name}={value} is not finite; pass a finite number.")
-            object.__setattr__(self, name, float(value))
+        for name in ("lse_square_scale", "label_smoothing"):
+            object.__setattr__(self, name, finite_number(name, getattr(self, name)))
         if not 0 <= self.label_smoothing <= 1:
             raise ValueError(f"label_smoothing={self.label_smoothing} is no probability; pass a value from 0 to 1.")
-        if self.softcap is not None and self.softcap <= 0:
-            raise ValueError(f"softcap={self.softcap} is not positive; pass None to leave the logits uncapped.")
         if shared := set(self.vocab_axis) & set(self.data_axis):
             raise ValueError(
                 f"vocab_axis and data_axis both name {shared.pop()!r}, but every vocabulary shard must see the same "
@@ -71,9 +77,24 @@ class LossOptions:
     def needs_argmax(self) -> bool:
         return self.return_token_accuracy or self.return_predicted_tokens
 
-    @property
-    def returns_record(self) -> bool:
-        return self.needs_argmax or self.return_z_loss or self.return_logsumexp
+
+def finite_number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}={value!r} is not a Python number; under jit, make it a static argument.")
+    if not math.isfinite(value):
+        raise ValueError(f"{name}={value} is not finite; pass a finite number.")
+    return float(value)
+
+
+def checked_transform(
+    prefix: str, softcap: float | None, logit_scale: float = 1.0, temperature: float = 1.0
+) -> Transform:
+    """Scale, cap, then temperature, which is the same as scaling and capping by their quotients with it."""
+    given = {f"{prefix}softcap": softcap, f"{prefix}logit_scale": logit_scale, "temperature": temperature}
+    for (name, value), neutral in zip(given.items(), (None, 1, 1), strict=True):
+        if (value is not None or neutral) and finite_number(name, value) <= 0:
+            raise ValueError(f"{name}={value} is not positive; pass {neutral} to leave the logits as they are.")
+    return Transform(float(logit_scale) / float(temperature), softcap and float(softcap) / float(temperature))
 
 
 def require_integer(name: str, value: Any, least: int, most: int) -> None:

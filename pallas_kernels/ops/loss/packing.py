@@ -36,6 +36,14 @@ class Packing:
         return self.source.size
 
     @property
+    def chunks(self) -> int:
+        return self.rows // self.chunk
+
+    def index(self, index: jax.Array | int) -> jax.Array:
+        """A chunk's index, typed as the tokens are inside `shard_map`."""
+        return vary(jnp.int32(index), varying_axes(self.selected))
+
+    @property
     def count(self) -> jax.Array:
         return self.place[-1] + 1
 
@@ -61,6 +69,19 @@ class Packing:
             lambda array, rows: lax.dynamic_update_slice_in_dim(array, rows, index * self.chunk, 0), packed, chunk
         )
 
+    def starting_with[T](self, first_chunk: T) -> T:
+        """Packed arrays whose other chunks hold anything."""
+
+        def blank(array: jax.Array) -> jax.Array:
+            return vary(lax.empty((self.rows, *array.shape[1:]), array.dtype), varying_axes(array))
+
+        return self.put_chunk(jax.tree.map(blank, first_chunk), first_chunk, 0)
+
+    def unless_empty[T](self, index: jax.Array | int, step: Callable[[jax.Array, T], T], carry: T) -> T:
+        """`step(index, carry)` if that chunk holds tokens, else `carry`."""
+        index = self.index(index)
+        return lax.cond(index * self.chunk < self.count, functools.partial(step, index), lambda same: same, carry)
+
     def over_chunks[Rows, Sums](self, visit: Callable[[jax.Array], tuple[Rows, Sums]]) -> tuple[Rows, Sums]:
         """Runs `visit(chunk index)` on the chunks that hold tokens; stacks its rows, and adds up its sums.
 
@@ -68,18 +89,15 @@ class Packing:
         """
         # The first chunk starts the sums, which saves filling a weight-sized array with zeros and reading it.
         visit = jax.jit(visit)
-        rows, sums = visit(vary(jnp.int32(0), varying_axes(self.selected)))
+        rows, sums = visit(self.index(0))
         if self.rows == self.chunk:
             return rows, sums
-
-        def blank(array: jax.Array) -> jax.Array:
-            return vary(lax.empty((self.rows, *array.shape[1:]), array.dtype), varying_axes(array))
 
         def step(index: jax.Array, carry: tuple[Rows, Sums]) -> tuple[Rows, Sums]:
             rows, sums = visit(index)
             return self.put_chunk(carry[0], rows, index), jax.tree.map(jnp.add, carry[1], sums)
 
-        return self.loop(step, (self.put_chunk(jax.tree.map(blank, rows), rows, 0), sums), first=1)
+        return self.loop(step, (self.starting_with(rows), sums), first=1)
 
     def loop[T](self, step: Callable[[jax.Array, T], T], carry: T, first: int = 0) -> T:
         """Runs `carry = step(chunk index, carry)` on the chunks from `first` on that hold tokens, last to first.
@@ -91,13 +109,10 @@ class Packing:
         select, which casts those values but keeps the branch's own casts of them.
         """
         # XLA unrolls a loop of one turn, and may then copy the sums for the branch. A spare turn finds no tokens.
-        chunks = max(self.rows // self.chunk, first + 2)
-
-        def unless_empty(turn: jax.Array, carry: T) -> T:
-            index = vary(chunks - 1 - jnp.int32(turn), varying_axes(self.selected))
-            return lax.cond(index * self.chunk < self.count, functools.partial(step, index), lambda same: same, carry)
-
-        return lax.fori_loop(0, chunks - first, unless_empty, carry)
+        chunks = max(self.chunks, first + 2)
+        return lax.fori_loop(
+            0, chunks - first, lambda turn, carry: self.unless_empty(chunks - 1 - turn, step, carry), carry
+        )
 
 
 def even_chunk(size: int, most: int, multiple: int = 1) -> int:

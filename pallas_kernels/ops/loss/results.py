@@ -1,13 +1,14 @@
 """Reduces per-token values to what a loss returns."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.ops.loss import formulas
-from pallas_kernels.ops.loss.formulas import Statistics
+from pallas_kernels.ops.loss.formulas import Shares, Statistics
 from pallas_kernels.ops.loss.options import LossOptions
 from pallas_kernels.ops.loss.targets import Tokens, reciprocal_or_zero
 
@@ -30,22 +31,34 @@ class CrossEntropyOutput(NamedTuple):
     logsumexp: jax.Array | None = None
 
 
-type Results = tuple[jax.Array, jax.Array | None, jax.Array | None, jax.Array | None, jax.Array | None]
+class Results(NamedTuple):
+    """All that a function of the logits can return. `CrossEntropyOutput` has the first fields."""
+
+    loss: jax.Array
+    z_loss: jax.Array | None
+    token_accuracy: jax.Array | None
+    predicted_tokens: jax.Array | None
+    logsumexp: jax.Array | None
+    entropy: jax.Array | None
+    log_prob: jax.Array | None
 
 
-def loss_share(stats: Statistics, tokens: Tokens, options: LossOptions) -> jax.Array:
-    """This shard's term of the loss: what a `custom_vjp` returns, with its own logits' gradient as its derivative.
+def shares(stats: Statistics, tokens: Tokens, options: LossOptions) -> Shares[jax.Array]:
+    """This shard's terms of the results: what a `custom_vjp` returns, with its own logits' gradient as the derivative.
 
     The sum over shards stays outside the `custom_vjp`, in `collect`, so that JAX transposes it as it does any psum,
     with `check_vma` on or off.
     """
-    return _share(_reduced(formulas.losses(stats, tokens, options), options), options)
+    found = Shares(_reduced(formulas.losses(stats, tokens, options), options))
+    if stats.entropy is not None and options.reduction == "none":
+        found = Shares(found.loss, _of_kept(stats.entropy, tokens), _of_kept(stats.logsumexp, tokens))
+    return jax.tree.map(lambda values: _share(values, options), found)
 
 
 def collect(
-    share: jax.Array, stats: Statistics, tokens: Tokens, shape: tuple[int, ...], options: LossOptions
+    shares: Shares[jax.Array], stats: Statistics, tokens: Tokens, shape: tuple[int, ...], options: LossOptions
 ) -> Results:
-    """The fields of `CrossEntropyOutput`, with tokens of the given `shape`."""
+    """Sums the shares, and gives the tokens their `shape`."""
     stats = lax.stop_gradient(stats)
 
     def total(share: jax.Array) -> jax.Array:
@@ -56,7 +69,8 @@ def collect(
     def once(values: jax.Array) -> jax.Array:
         return total(_share(values, options))
 
-    z_loss = accuracy = predicted = logsumexp = None
+    loss, entropy, logsumexp = jax.tree.map(total, shares)
+    z_loss = accuracy = predicted = log_prob = None
     if options.return_z_loss:
         z_loss = once(_reduced(formulas.z_losses(stats, tokens, options), options))
     if options.return_token_accuracy:
@@ -69,17 +83,27 @@ def collect(
         predicted = once(jnp.where(tokens.kept, stats.predicted, -1))
     if options.return_logsumexp:
         logsumexp = once(stats.logsumexp)
-    return total(share), z_loss, accuracy, predicted, logsumexp
+    if entropy is None and stats.entropy is not None:
+        entropy = once(_of_kept(stats.entropy, tokens))
+    if options.return_log_prob:
+        log_prob = once(_of_kept(-stats.surprise, tokens))
+    return Results(loss, z_loss, accuracy, predicted, logsumexp, entropy, log_prob)
 
 
 def sharding_rule(options: LossOptions) -> str:
     """The dimensions of `Results`, for `run_on_shards`."""
     reduced = "..." if options.reduction == "none" else ""
-    return f"{reduced}, {reduced}, {reduced}, ..., ..."
+    return f"{reduced}, {reduced}, {reduced}, ..., ..., ..., ..."
 
 
-def for_caller(results: Results, options: LossOptions) -> jax.Array | CrossEntropyOutput:
-    return CrossEntropyOutput(*results) if options.returns_record else results[0]
+def for_caller(results: Sequence[Any]) -> jax.Array | CrossEntropyOutput:
+    record = CrossEntropyOutput(*results[: len(CrossEntropyOutput._fields)])
+    return record.loss if all(field is None for field in record[1:]) else record
+
+
+def _of_kept(per_token: jax.Array, tokens: Tokens) -> jax.Array:
+    """0 for an ignored token, and NaN where the label is out of range."""
+    return jnp.where(jnp.isnan(tokens.z_scale), jnp.nan, jnp.where(tokens.kept, per_token, 0))
 
 
 def _reduced(per_token: jax.Array, options: LossOptions) -> jax.Array:

@@ -1,59 +1,35 @@
-"""The fused loss's `custom_vjp`: when the logits are computed, and what is kept of them.
+"""The `custom_vjp` of every function of a head's logits: when the logits are computed, and what is kept of them.
 
-Under "mean" and "sum" the cotangent is one scalar, so the forward rule makes the gradients while each chunk of logits
-exists, and the backward rule only scales them: three products. Otherwise the backward rule recomputes the logits:
-four products, but no float32 copy of the weight's gradient.
+| The cotangent | The forward rule keeps | Products |
+|---|---|---|
+| One scalar | All gradients, made while each chunk of logits exists | 3 |
+| One for each token's loss, with a frozen head | The rows of the gradient of `x` | 2 |
+| The same, with `keep_logits` | The gradient of the logits | 3 |
+| Any other, or with `low_memory` | The statistics; the backward rule computes the logits again | 4 |
+
+The backward rule scales what was kept. If it finds a cotangent that this cannot serve, it computes the logits again,
+and the compiler drops the products that the forward rule made for it.
 
 An adapter is further hidden features: `x` arrives with its rank features appended, and `lora_b` continues the weight.
 """
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.epilogues.loss import ALIGNMENT
-from pallas_kernels.ops.loss import formulas, kernel_path, results, xla_path
-from pallas_kernels.ops.loss.formulas import Statistics
-from pallas_kernels.ops.loss.head import Gradients, Head
-from pallas_kernels.ops.loss.options import LossOptions
-from pallas_kernels.ops.loss.packing import Packing, even_chunk
-from pallas_kernels.ops.loss.targets import Classes, Tokens
+from pallas_kernels.ops.loss import results
+from pallas_kernels.ops.loss.formulas import Shares, Statistics
+from pallas_kernels.ops.loss.head import Gradients, LogitGradient
+from pallas_kernels.ops.loss.passes import Inputs, Passes, Schedule
 from pallas_kernels.ops.precision import common_dtype
 from pallas_kernels.ops.wanted import Wanted
 
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    options: LossOptions
-    implementation: Implementation
-    class_axis: int
-    accum_dtype: jnp.dtype
-    chunk_size: int | None
-    low_memory: bool
-
-    @property
-    def path(self) -> Any:
-        """`kernel_path` or `xla_path`, which have the same functions."""
-        return kernel_path if self.implementation == "mosaic" else xla_path
-
-    @property
-    def recomputes(self) -> bool:
-        return self.low_memory or self.options.reduction == "none" or not self.path.can_keep_logits(self.options)
-
-
-class Inputs(NamedTuple):
-    x: jax.Array
-    weight: jax.Array
-    bias: jax.Array | None
-    lora_b: jax.Array | None
-    classes: Classes
-    tokens: Tokens
+_NO_GRADIENTS = Gradients(False, False, False)
 
 
 class _Saved(NamedTuple):
@@ -61,88 +37,54 @@ class _Saved(NamedTuple):
 
     wanted: Wanted
     shapes: list[Any]  # of x, weight, bias and lora_b: each is that of an empty array, after its first axis
-    values: Any
+    gradients: Gradients[jax.Array]  # under a cotangent of 1, or empty
+    blocks: list[LogitGradient] | None
+    to_recompute: tuple[Inputs, Statistics] | None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def loss_and_statistics(schedule: Schedule, inputs: Inputs) -> tuple[jax.Array, Statistics]:
-    """This shard's share of the loss, and the statistics of the kept tokens."""
+def loss_and_statistics(schedule: Schedule, inputs: Inputs) -> tuple[Shares[jax.Array], Statistics]:
+    """This shard's shares of the results, and the statistics of the kept tokens."""
     stats = statistics_of(schedule, inputs.tokens.kept, inputs)
-    return results.loss_share(stats, inputs.tokens, schedule.options), stats
+    return results.shares(stats, inputs.tokens, schedule.options), stats
 
 
 def statistics_of(schedule: Schedule, selected: jax.Array, inputs: Inputs) -> Statistics:
     """The statistics of the `selected` tokens, and zeros for the others. No logits are stored."""
-    x, head = _operands(schedule, inputs)
-    return _scan(schedule, selected, x, head, inputs.tokens, Gradients(False, False, False))[0]
+    return Passes(schedule, inputs).scan(selected, _NO_GRADIENTS)[0]
 
 
-def _operands(schedule: Schedule, inputs: Inputs, first_trained: int = 0) -> tuple[jax.Array, Head]:
-    x, weight, bias, lora_b, classes, _ = inputs
-    if bias is not None:
-        bias = jnp.where(classes.is_real(bias.size), bias.astype(jnp.float32), 0)
-    weight = weight.astype(x.dtype)
-    if lora_b is not None:
-        weight = jnp.concatenate([weight, lora_b.astype(x.dtype)], axis=1 - schedule.class_axis)
-    return schedule.path.aligned(x, Head(weight, bias, classes, schedule.class_axis, first_trained))
+def _kept(schedule: Schedule, dtypes: Gradients[Any]) -> Literal["gradients", "logits", "statistics"]:
+    if schedule.low_memory or not schedule.path.can_keep_logits(schedule.options):
+        return "statistics"
+    if schedule.options.reduction != "none":
+        return "gradients"
+    if schedule.keep_logits:
+        return "logits"
+    return "gradients" if dtypes.weight is None and dtypes.bias is None else "statistics"
 
 
-def _scan(
-    schedule: Schedule, selected: jax.Array, x: jax.Array, head: Head, tokens: Tokens, wanted: Gradients[bool]
-) -> tuple[Statistics, Gradients[Any]]:
-    """One pass over the logits, in chunks of tokens: statistics, and the wanted gradients under a cotangent of 1."""
-    options, path = schedule.options, schedule.path
-    most = schedule.chunk_size or path.default_chunk(head, schedule.low_memory)
-    packing = Packing.of(selected, even_chunk(selected.size, most, path.ROW_MULTIPLE))
-    target_logits = head.target_logits(x, tokens.column, options)
-
-    def visit(index: jax.Array) -> tuple[Any, Any]:
-        rows, row_tokens, target_logit = packing.pack((x, tokens, target_logits), index)
-        sums, gradient = path.scan_logits(rows, head, row_tokens.column, target_logit, options, keep=any(wanted))
-        stats = formulas.statistics(sums, target_logit, head.classes, options)
-        if not any(wanted):
-            return (stats, None), (None, None)
-        dx, *summed = gradient(formulas.slopes(stats, row_tokens, head.classes, options)).products(rows, head, wanted)
-        return (stats, dx), jax.tree.map(lambda part: part.astype(schedule.accum_dtype), summed)
-
-    per_token, summed = packing.over_chunks(visit)
-    stats, dx = packing.unpack(per_token)
-    return stats, Gradients(dx, *summed)
-
-
-def _with_smoothing(gradients: Gradients[Any], x: jax.Array, head: Head, smoothing: jax.Array) -> Gradients[Any]:
-    """Adds the smoothing term, which without a cap is the outer product of a token vector and a class vector."""
-    weights = head.classes.dense_weights(head.columns)
-    along_classes = jnp.expand_dims(weights, 1 - head.class_axis)
-    dx, dweight, dbias = gradients
-    if dx is not None:
-        dx -= smoothing[:, None] * (along_classes * head.weight.astype(jnp.float32)).sum(axis=head.class_axis)[None]
-    if dweight is not None:
-        total_x = jnp.where(smoothing[:, None] == 0, 0, smoothing[:, None] * x.astype(jnp.float32)).sum(axis=0)
-        outer = along_classes * jnp.expand_dims(total_x[head.first_trained :], head.class_axis)
-        dweight = dweight.astype(jnp.float32) - outer
-    if dbias is not None:
-        dbias = dbias.astype(jnp.float32) - weights * smoothing.sum()
-    return Gradients(dx, dweight, dbias)
-
-
-def _forward(schedule: Schedule, primals: Any) -> tuple[tuple[jax.Array, Statistics], _Saved]:
-    wanted = Wanted.of(primals[:4])
-    inputs = x, weight, bias, lora_b, classes, tokens = custom_vjp_primal_tree_values(primals)
-    shapes = jax.tree.map(lambda array: jnp.zeros((0, *array.shape)), [x, weight, bias, lora_b])
-    options = schedule.options
-    if schedule.recomputes:
-        stats = statistics_of(schedule, tokens.kept, inputs)
-        saved: Any = (inputs, stats)
+def _forward(schedule: Schedule, primals: Any) -> tuple[tuple[Shares[jax.Array], Statistics], _Saved]:
+    wanted, inputs = Wanted.of(primals[:4]), custom_vjp_primal_tree_values(primals)
+    dtypes, first_trained = _needed(wanted, inputs.weight.shape[1 - schedule.class_axis])
+    passes, kept = Passes(schedule, inputs, first_trained), _kept(schedule, dtypes)
+    blocks, gradients = None, Gradients[Any](None, None, None)
+    if kept == "logits":
+        stats, blocks = passes.keep_logits()
     else:
-        dtypes, first_trained = _needed(wanted, weight.shape[1 - schedule.class_axis])
-        x, head = _operands(schedule, inputs, first_trained)
-        stats, gradients = _scan(schedule, tokens.kept, x, head, tokens, Gradients(*(d is not None for d in dtypes)))
-        smoothing = formulas.slopes(stats, tokens, classes, options).smoothing
-        if smoothing is not None and schedule.path.leaves_out_smoothing(options):
-            gradients = _with_smoothing(gradients, x, head, smoothing)
-        saved = Gradients(*(jnp.zeros(0) if gradient is None else gradient for gradient in gradients))
-    return (results.loss_share(stats, tokens, options), stats), _Saved(wanted, shapes, saved)
+        stats, gradients = passes.scan(inputs.tokens.kept, _flags(dtypes) if kept == "gradients" else _NO_GRADIENTS)
+    saved = _Saved(
+        wanted,
+        jax.tree.map(lambda array: jnp.zeros((0, *array.shape)), list(inputs[:4])),
+        Gradients(*(jnp.zeros(0) if gradient is None else gradient for gradient in gradients)),
+        blocks,
+        None if kept == "gradients" and schedule.options.reduction != "none" else (inputs, stats),
+    )
+    return (results.shares(stats, inputs.tokens, schedule.options), stats), saved
+
+
+def _flags(dtypes: Gradients[Any]) -> Gradients[bool]:
+    return Gradients(*(dtype is not None for dtype in dtypes))
 
 
 def _needed(wanted: Wanted, weight_hidden: int) -> tuple[Gradients[Any], int]:
@@ -155,26 +97,32 @@ def _needed(wanted: Wanted, weight_hidden: int) -> tuple[Gradients[Any], int]:
     return Gradients(x, common_dtype(weight, lora_b), bias), 0
 
 
-def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
-    cotangent, _ = cotangents
-    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+def _gradients(
+    schedule: Schedule, saved: _Saved, cotangents: Shares[Any], dtypes: Gradients[Any], first_trained: int
+) -> Gradients[Any]:
+    if saved.to_recompute is None:
+        made = zip(saved.gradients, dtypes, strict=True)
+        return Gradients(
+            *(None if dtype is None else unit.astype(jnp.float32) * cotangents.loss for unit, dtype in made)
+        )
+    inputs, stats = saved.to_recompute
+    only_loss = cotangents.entropy is None and cotangents.logsumexp is None
+    if only_loss and _kept(schedule, dtypes) == "gradients":
+        return Gradients(saved.gradients.x * jnp.where(inputs.tokens.kept, cotangents.loss, 0)[:, None], None, None)
+    passes = Passes(schedule, inputs, first_trained)
+    if only_loss and saved.blocks is not None:
+        return passes.from_kept_logits(stats, saved.blocks, cotangents.loss, _flags(dtypes))
+    return passes.recompute(stats, cotangents._replace(loss=0.0) if cotangents.loss is None else cotangents, dtypes)
+
+
+def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Shares[Any], Any]) -> tuple[Any, ...]:
+    given = Shares(*(None if isinstance(cotangent, SymbolicZero) else cotangent for cotangent in cotangents[0]))
+    if not jax.tree.leaves(given):
         return (None,)
     hidden_axis = 1 - schedule.class_axis
     weight_hidden = saved.shapes[1].shape[1 + hidden_axis]
     dtypes, first_trained = _needed(saved.wanted, weight_hidden)
-    if schedule.recomputes:
-        inputs, stats = saved.values
-        options, tokens = schedule.options, inputs.tokens
-        slopes = formulas.slopes(stats, tokens, inputs.classes, options, cotangent)
-        x, head = _operands(schedule, inputs, first_trained)
-        gradients = schedule.path.recomputed_gradients(
-            x, head, tokens.kept, tokens.column, slopes, options, dtypes, schedule.accum_dtype, schedule.chunk_size
-        )
-    else:
-        made = zip(saved.values, dtypes, strict=True)
-        gradients = Gradients(
-            *(None if dtype is None else unit.astype(jnp.float32) * cotangent for unit, dtype in made)
-        )
+    gradients = _gradients(schedule, saved, given, dtypes, first_trained)
 
     def like_input(gradient: jax.Array, start: int, empty: Any, dtype: jnp.dtype | None) -> jax.Array | None:
         if dtype is None:
@@ -184,7 +132,7 @@ def _backward(schedule: Schedule, saved: _Saved, cotangents: tuple[Any, Any]) ->
 
     starts = 0, 0, 0, weight_hidden - first_trained
     found = map(like_input, (*gradients, gradients.weight), starts, saved.shapes, saved.wanted.dtypes)
-    return (Inputs._make([*found, None, None]),)
+    return (Inputs._make([*found, None, None, None]),)
 
 
 loss_and_statistics.defvjp(_forward, _backward, symbolic_zeros=True)

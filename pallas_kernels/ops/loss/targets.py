@@ -34,6 +34,7 @@ class Tokens(NamedTuple):
     target_weight: jax.Array
     ce_scale: jax.Array  # multiplies the cross-entropy; NaN if the label is out of range
     z_scale: jax.Array  # multiplies the z-loss; likewise
+    context: jax.Array | None = None  # for `LossOptions.token_factor`
 
 
 def describe_targets(
