@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 # The contender that a case's targets apply to.
 OURS = "ours"
+LIGER_AT_ITS_BEST = "Liger, `chunk_mem_const=8`"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +65,14 @@ class Case:
       title: The row's label, such as "Llama 3 8B".
       shape: The sizes, in words.
       inputs: Makes the tuple of arguments (pytrees of arrays) from a random key. It is jitted.
-      floor: What the times are divided by, or None to show plain times.
+      floor: What the times are divided by. With a contender's label, or None, the tables show plain times.
       contenders: By column label. The targets apply to the one called "ours".
       reference: What results are compared with, leaf by leaf: a function, a `Jax` contender's label, or "floor".
       sample: Picks what to compare from a contender's leaves, where a whole second set would not fit in memory.
         A reference function then returns only that.
       tolerance: The largest relative L2 error that a result may have.
       target: The most time over the floor that "ours" should take.
+      target_ms: The most time that "ours" should take on an H100.
       target_scratch_mib: The most scratch memory that "ours" should take.
       rivals: Contenders so close to "ours" that they need windows as long as those of a target.
       headline: Whether the case belongs in the README's plot.
@@ -80,12 +82,13 @@ class Case:
     title: str
     shape: str
     inputs: Callable[[jax.Array], Sequence[Any]]
-    floor: Jax | Torch | Traffic | None
+    floor: Jax | Torch | Traffic | str | None
     contenders: Mapping[str, Jax | Torch]
     reference: Jax | str
     sample: Callable[[list[jax.Array]], Sequence[jax.Array]] | None = None
     tolerance: float = 2e-2
     target: float | None = None
+    target_ms: float | None = None
     target_scratch_mib: float | None = None
     rivals: tuple[str, ...] = ()
     headline: bool = False

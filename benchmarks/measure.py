@@ -120,7 +120,7 @@ def _measure_case(item: Prepared, window_seconds: float) -> dict[str, Record]:
 
 
 def _stretch(case: Case, label: str) -> int:
-    held_to_target = case.target is not None and label in (FLOOR, OURS, *case.rivals)
+    held_to_target = (case.target or case.target_ms) and label in (FLOOR, case.floor, OURS, *case.rivals)
     return _TARGET_STRETCH if held_to_target and not isinstance(case.floor, Traffic) else 1
 
 
@@ -140,14 +140,15 @@ def _sampled(leaves: list[jax.Array], case: Case) -> list[jax.Array]:
 def _record(item: Prepared, entries: dict[str, Record]) -> Record:
     case, floor = item.case, entries.get(FLOOR)
     contenders = {label: entries[label] for label in case.contenders if label in entries}
-    if floor and "ms" in floor:
+    divisor = entries.get(case.floor) if isinstance(case.floor, str) else floor
+    if divisor and "ms" in divisor:
         if isinstance(case.floor, Traffic):
-            floor["copy_tb_per_s"] = case.floor.nbytes / floor["ms"] / 1e9
+            divisor["copy_tb_per_s"] = case.floor.nbytes / divisor["ms"] / 1e9
         for entry in contenders.values():
             if "ms" in entry:
-                entry["over_floor"] = entry["ms"] / floor["ms"]
+                entry["over_floor"] = entry["ms"] / divisor["ms"]
     ours = contenders.get(OURS, {})
-    limits = {"over_floor": case.target, "scratch_mib": case.target_scratch_mib}
+    limits = {"over_floor": case.target, "ms": case.target_ms, "scratch_mib": case.target_scratch_mib}
     misses = [
         figure
         for figure, limit in limits.items()
@@ -161,5 +162,6 @@ def _record(item: Prepared, entries: dict[str, Record]) -> Record:
         "targets": {figure: limit for figure, limit in limits.items() if limit is not None},
         "misses": misses,
         "floor": floor,
+        "divided_by": case.floor if isinstance(case.floor, str) else "the floor",
         "contenders": contenders,
     }

@@ -6,10 +6,16 @@ from collections.abc import Mapping
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.case import OURS
+from benchmarks.case import LIGER_AT_ITS_BEST, OURS
 from benchmarks.results import Record
 
-_COLOURS = {OURS: "#d1410c", "plain XLA": "#3f6fb5", "torch.compile": "#8f9aa8", "Liger": "#4c9f8b"}
+_COLOURS = {
+    OURS: "#d1410c",
+    "plain XLA": "#3f6fb5",
+    "torch.compile": "#8f9aa8",
+    "Liger": "#4c9f8b",
+    LIGER_AT_ITS_BEST: "#a3d1c5",
+}
 _PANELS = {
     "over_floor": ("Time over the hardware floor (lower is better)", "{:.2f}"),
     "scratch_mib": ("Scratch memory in MiB (lower is better)", "{:.0f}"),
@@ -37,7 +43,10 @@ def draw(records: Mapping[str, Record], path: pathlib.Path) -> None:
     titles = ["Fused loss, " * key.startswith("loss/") + record["title"] for key, record in records.items()]
     panels[0].set_yticks(range(len(records)), titles, parse_math=False)
     panels[0].invert_yaxis()
-    key = [Patch(color=colour, label=label.replace(OURS, "pallas-kernels")) for label, colour in _COLOURS.items()]
+    key = [
+        Patch(color=colour, label=label.replace(OURS, "pallas-kernels").replace("`", ""))
+        for label, colour in _COLOURS.items()
+    ]
     devices = ", ".join(dict.fromkeys(record["environment"]["device"] for record in records.values()))
     figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False, title=devices)
     figure.savefig(path, dpi=130)

@@ -69,7 +69,7 @@ def release_memory() -> None:
 def _lower(key: str, case: Case, peers: bool, pool: Executor) -> Prepared:
     item = Prepared(key, case)
     floor = _copy_floor(case.floor) if isinstance(case.floor, Traffic) else case.floor
-    contenders = {**({FLOOR: floor} if floor else {}), **case.contenders}
+    contenders = {**({FLOOR: floor} if isinstance(floor, Jax | Torch) else {}), **case.contenders}
     try:
         item.inputs = Program(lambda: case.inputs(jax.random.key(0, impl="rbg")), (), pool)
         shapes = item.inputs.output_shapes

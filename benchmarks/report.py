@@ -9,6 +9,7 @@ from benchmarks.case import OURS
 from benchmarks.results import Record
 
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[pathlib.Path]:
@@ -18,9 +19,10 @@ def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[path
     for key, record in records.items():
         families.setdefault(key.partition("/")[0], []).append(record)
     text = page.read_text(encoding="utf-8")
-    for family, rows in families.items():
+    blocks = {family: table(rows) for family, rows in families.items()} | {"provenance": provenance(records)}
+    for family, content in blocks.items():
         marker = f"<!-- table: {family} -->"
-        block = f"{marker}\n{table(rows)}\n<!-- end -->"
+        block = f"{marker}\n{content}\n<!-- end -->"
         if found := re.search(f"{re.escape(marker)}.*?<!-- end -->", text, re.DOTALL):
             text = text[: found.start()] + block + text[found.end() :]
         else:
@@ -39,13 +41,12 @@ def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[path
 
 def table(records: Sequence[Record]) -> str:
     labels = dict.fromkeys([OURS, *(label for record in records for label in record["contenders"])])
-    header = ["Case", "Floor", *labels, "Target"]
+    header = ["Case", "Floor", *labels]
     rows = [
         [
             f"{record['title']}: {record['shape']}",
             _floor_cell(record["floor"]),
             *(_cell(record, label) for label in labels),
-            _target_cell(record),
         ]
         for record in records
     ]
@@ -54,32 +55,29 @@ def table(records: Sequence[Record]) -> str:
         "| " + " | ".join(row[column].replace("|", r"\|") for column in used) + " |"
         for row in (header, ["---"] * len(header), *rows)
     ]
-    titles: dict[str, dict[str, None]] = {}
-    for record in records:
-        titles.setdefault(_provenance(record["environment"]), {})[record["title"]] = None
-    notes = [note if len(titles) == 1 else f"- {'; '.join(names)}. {note}" for note, names in titles.items()]
-    return "\n".join([*lines, "", *notes])
+    misses = [f"{record['title']} {_miss(record, figure)}" for record in records for figure in record["misses"]]
+    return "\n".join(lines + ["", f"Short of our aim: {'; '.join(misses)}."] * bool(misses))
+
+
+def provenance(records: Mapping[str, Record]) -> str:
+    """One sentence, unless the results come from several cards, days, versions or flags."""
+    keys: dict[str, list[str]] = {}
+    for key, record in records.items():
+        keys.setdefault(_measured_on(record["environment"]), []).append(key)
+    return "\n".join(note if len(keys) == 1 else f"- {', '.join(names)}: {note}" for note, names in keys.items())
 
 
 def _cell(record: Record, label: str) -> str:
     entry = record["contenders"].get(label)
     if entry is None:
         return ""
-    if "ms" not in entry:
-        return entry["status"]
-    text = f"{entry['over_floor']:.2f}" if "over_floor" in entry else _milliseconds(entry["ms"])
-    if label == OURS and "over_floor" in record["misses"] and text == f"{record['targets']['over_floor']:.2f}":
-        text = f"{entry['over_floor']:.3f}"  # a narrow miss must not round to its target
+    if entry["status"] != "ok":
+        return entry["status"].replace("wrong", "wrong result")
+    text = f"{entry['over_floor']:.2f}{_TIMES}" if "ms" in (record["floor"] or {}) else _milliseconds(entry["ms"])
     right = [other["ms"] for other in record["contenders"].values() if other["status"] == "ok"]
-    if entry["status"] == "ok" and len(right) > 1 and entry["ms"] == min(right):
+    if len(right) > 1 and entry["ms"] == min(right):
         text = f"**{text}**"
-    if entry["scratch_mib"] is not None:
-        text += f", {entry['scratch_mib']:.0f}"
-    notes = ["wrong result"] * (entry["status"] == "wrong") + ["host-bound"] * entry["host_bound"]
-    on_xla = [choice.removesuffix(": xla") for choice in entry["implementations"] if choice.endswith(": xla")]
-    if label == OURS and on_xla:
-        notes += ["XLA path"] if len(on_xla) == len(entry["implementations"]) else [f"{op} on XLA" for op in on_xla]
-    return f"{text} ({', '.join(notes)})" if notes else text
+    return text if entry["scratch_mib"] is None else f"{text}<br>{entry['scratch_mib']:.0f} MiB"
 
 
 def _floor_cell(floor: Record | None) -> str:
@@ -88,19 +86,21 @@ def _floor_cell(floor: Record | None) -> str:
     return _milliseconds(floor["ms"]) if "ms" in floor else floor["status"]
 
 
-def _target_cell(record: Record) -> str:
-    formats = {"over_floor": "{:.2f}", "scratch_mib": "{:.0f} MiB"}
-    return ", ".join(
-        formats[figure].format(limit) + (" **missed**" if figure in record["misses"] else "")
-        for figure, limit in record["targets"].items()
-    )
+def _miss(record: Record, figure: str) -> str:
+    measured, aim = record["contenders"].get(OURS, {}).get(figure), record["targets"][figure]
+    if measured is None:
+        return "has no result"
+    if figure == "over_floor":
+        # A third digit, so that a narrow miss does not round to its aim.
+        return f"takes {measured:.3f} times as long as {record['divided_by']}, not {aim:.3g}"
+    return f"takes {measured:.5g} {'ms' if figure == 'ms' else 'MiB'}, not {aim:g}"
 
 
 def _milliseconds(ms: float) -> str:
     return f"{ms:.0f} ms" if ms >= 100 else f"{ms:#.3g} ms"
 
 
-def _provenance(environment: Record) -> str:
+def _measured_on(environment: Record) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in environment["versions"].items())
     flags = f", and `XLA_FLAGS={environment['xla_flags']!r}`" if environment.get("xla_flags") else ""
     return f"Measured on {environment['device']}, {environment['date']}, with {versions}{flags}."

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 import pallas_kernels
-from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
+from benchmarks.case import LIGER_AT_ITS_BEST, OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
 
 _LOSS_SHAPES = {
     "llama3": ("Llama 3 8B", (16384, 4096, 128256), None),
@@ -128,11 +128,12 @@ def _loss(name: str, title: str, sizes: tuple[int, int, int], softcap: float | N
         x, weight = normal(keys[0], (tokens, hidden)), normal(keys[1], (vocabulary, hidden), scale=hidden**-0.5)
         return x, weight, jax.random.randint(keys[2], (tokens,), 0, vocabulary)
 
+    liger = functools.partial(_liger, "liger_fused_linear_cross_entropy", softcap=softcap)
     return _case(
         "fused_linear_cross_entropy",
         (0, 1),
         {"softcap": softcap},
-        {"Liger": _liger("liger_fused_linear_cross_entropy", softcap=softcap)},
+        {"Liger": liger(), LIGER_AT_ITS_BEST: liger(chunk_mem_const=8)},
         cotangent=False,
         name=f"loss-{name}",
         title=f"Fused loss, {title}",

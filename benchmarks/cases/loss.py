@@ -9,27 +9,31 @@ import jax.numpy as jnp
 from jax import lax
 
 import pallas_kernels as pk
-from benchmarks.case import Case, Jax, Torch, forward_backward, normal, torch_forward_backward
+from benchmarks.case import LIGER_AT_ITS_BEST, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
 from pallas_kernels.reference.loss import naive_linear_cross_entropy
 
 _EVERY_OPTION = {"lse_square_scale": 1e-4, "label_smoothing": 0.1, "softcap": 30.0, "use_token_scaling": True}
 _XLA_PATH = "ours, XLA path"
+# As in any float16 run, whose gradients would otherwise underflow.
+_LOSS_SCALE = 1024
 
 
 def cases(small: bool) -> list[Case]:
     def case(name: str, title: str, sizes: tuple[int, int, int], *targets: Any, **settings: Any) -> Case:
         return _case(name, title, (64, 64, 200) if small else sizes, *targets, **settings)
 
-    llama, gpt2 = (16384, 4096, 128256), (16384, 768, 50257)
+    llama, qwen, gpt2 = (16384, 4096, 128256), (16384, 896, 151936), (16384, 768, 50257)
     return [
         case("llama3", "Llama 3 8B", llama, 1.04, 2400, headline=True),
         case("gemma2", "Gemma 2 2B, softcap", (8192, 2304, 256000), 1.10, 2400, headline=True, softcap=30.0),
-        case("qwen2.5", "Qwen2.5 0.5B", (16384, 896, 151936), 1.10, 1800, headline=True),
+        case("qwen2.5", "Qwen2.5 0.5B", qwen, 1.10, 1800, headline=True),
         case("gpt2", "GPT-2", gpt2, 1.20, 700, headline=True),
         case("llama3-options", "Llama 3 8B, every option", llama, 1.15, 2600, per_class=True, **_EVERY_OPTION),
         case("llama3-ignored", "Llama 3 8B, 60% ignored", llama, 0.55, 2600, ignored=0.6),
         case("llama3-low-memory", "Llama 3 8B, `low_memory=True`", llama, 1.45, 600, low_memory=True),
         case("llama3-flax", "Llama 3 8B, float32 `[hidden, vocabulary]` weight", llama, flax_weight=True),
+        case("llama3-float16", "Llama 3 8B, float16", llama, 1.20, 2600, dtype=jnp.float16),
+        case("qwen2.5-float16", "Qwen2.5 0.5B, float16", qwen, 1.40, 1800, dtype=jnp.float16),
         case("gpt2-tenfold", "GPT-2, ten times the tokens", (10 * gpt2[0], *gpt2[1:]), repeats=10),
     ]
 
@@ -47,18 +51,19 @@ def _case(
     low_memory: bool = False,
     flax_weight: bool = False,
     repeats: int = 1,
+    dtype: Any = jnp.bfloat16,
     **options: Any,
 ) -> Case:
     tokens, hidden, vocabulary = sizes
 
     def inputs(key: jax.Array) -> tuple[jax.Array, ...]:
         keys = jax.random.split(key, 6)
-        weight = normal(keys[1], (vocabulary, hidden), scale=hidden**-0.5)
+        weight = normal(keys[1], (vocabulary, hidden), dtype, scale=hidden**-0.5)
         labels = jax.random.randint(keys[2], (tokens,), 0, vocabulary)
         labels = jnp.where(jax.random.uniform(keys[3], (tokens,)) < ignored, -100, labels)
         extras = normal(keys[4], (vocabulary,), scale=0.1), jax.random.uniform(keys[5], (vocabulary,), minval=0.5)
         weight = weight.T.astype(jnp.float32) if flax_weight else weight
-        return normal(keys[0], (tokens, hidden)), weight, labels, *(extras if per_class else ())
+        return normal(keys[0], (tokens, hidden), dtype), weight, labels, *(extras if per_class else ())
 
     def floor_inputs(x: jax.Array, weight: jax.Array, *_: jax.Array) -> tuple[jax.Array, ...]:
         weight = weight.T.astype(x.dtype) if flax_weight else weight
@@ -69,7 +74,8 @@ def _case(
     def in_jax(loss: Callable[..., Any], **extra: Any) -> Jax:
         def call(x: jax.Array, weight: jax.Array, labels: jax.Array, bias: Any = None, ce_weight: Any = None) -> Any:
             layout = "HV" if flax_weight else "VH"
-            return loss(x, weight, labels, bias=bias, ce_weight=ce_weight, weight_layout=layout, **options, **extra)
+            value = loss(x, weight, labels, bias=bias, ce_weight=ce_weight, weight_layout=layout, **options, **extra)
+            return value * _LOSS_SCALE if dtype == jnp.float16 else value
 
         return Jax(forward_backward(call, wrt, cotangent=False))
 
@@ -82,12 +88,13 @@ def _case(
         contenders["torch.compile"] = Torch(functools.partial(_compiled_torch, **options))
     if headline or per_class or ignored:
         contenders["Liger"] = Torch(functools.partial(_liger, wrt, options))
+        contenders[LIGER_AT_ITS_BEST] = Torch(functools.partial(_liger, wrt, options | {"chunk_mem_const": 8}))
     return Case(
         name=name,
         title=title,
         shape=f"{tokens} tokens, hidden {hidden}, vocabulary {vocabulary}",
         inputs=inputs,
-        floor=Jax(_three_products, arrange=floor_inputs, scale=repeats),
+        floor=Jax(three_products, arrange=floor_inputs, scale=repeats),
         contenders=contenders,
         reference="plain XLA" if headline else _XLA_PATH,
         target=target,
@@ -96,7 +103,7 @@ def _case(
     )
 
 
-def _three_products(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
+def three_products(x: jax.Array, weight: jax.Array) -> tuple[jax.Array, jax.Array]:
     logits = lax.optimization_barrier(x @ weight.T)
     return logits @ weight, logits.T @ x
 

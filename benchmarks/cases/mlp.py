@@ -41,7 +41,7 @@ def _training(name: str, title: str, sizes: Sizes, activation: Activation, **tar
         floor=Jax(_nine_products),
         contenders={
             "ours": step(pk.gated_mlp),
-            "ours, saving the product": step(pk.gated_mlp, save_product=True),
+            "ours, `save_product=False`": step(pk.gated_mlp, save_product=False),
             "ours, XLA path": step(pk.gated_mlp, implementation="xla"),
             "plain XLA": step(reference.gated_mlp),
             "torch.compile": Torch(lambda: torch_forward_backward(_torch_compiled(activation), _ALL)),
@@ -76,7 +76,7 @@ def _tiled(base: Sizes, repeats: int) -> Case:
         title="Tiled SwiGLU MLP",
         shape=_in_words(sizes),
         inputs=functools.partial(_inputs, sizes),
-        floor=_eleven_products(base[0], repeats),
+        floor=Jax(_eleven_products),
         contenders={
             "ours": Jax(forward_backward(pk.tiled_gated_mlp, _ALL)),
             "plain XLA": Jax(forward_backward(reference.gated_mlp, _ALL)),
@@ -103,12 +103,15 @@ def _tiled_long(base: Sizes, repeats: int) -> Case:
         y, (dx, *dkernels) = forward_backward(reference.gated_mlp, _ALL)(x[-period:], gate, up, down, dy[-period:])
         return y, dx, *(dkernel * periods for dkernel in dkernels)
 
+    def first_tenth(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, dy: jax.Array) -> Any:
+        return x[: len(x) // 10], gate, up, down, dy[: len(x) // 10]
+
     return Case(
         name="tiled-long",
         title="Tiled SwiGLU MLP, long",
         shape=_in_words(sizes),
         inputs=inputs,
-        floor=_eleven_products(base[0], repeats),
+        floor=Jax(_eleven_products, arrange=first_tenth, scale=10),
         contenders={"ours": Jax(forward_backward(pk.tiled_gated_mlp, _ALL))},
         reference=Jax(last_period),
         sample=lambda leaves: [leaves[0][-period:], leaves[1][-period:], *leaves[2:]],
@@ -151,11 +154,12 @@ def _nine_products(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
     return y, *like_kernels, _product(a, 1, gate, 1), _product(b, 1, up, 1)
 
 
-def _eleven_products(tokens: int, repeats: int) -> Jax:
-    def first_tokens(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, dy: jax.Array) -> Any:
-        return x[:tokens], gate, up, down, dy[:tokens]
-
-    return Jax(_nine_products, arrange=first_tokens, scale=repeats * 11 / 9)
+def _eleven_products(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, dy: jax.Array) -> Any:
+    _, b, y = _three_products(x, gate, up, down)
+    # These stand for the two that are recomputed. Of x, XLA would merge them with the first two.
+    a_again, b_again, c = _product(dy, 1, gate, 0), _product(dy, 1, up, 0), _product(dy, 1, down, 1)
+    like_kernels = _product(b, 0, dy, 0), _product(x, 0, a_again, 0), _product(x, 0, c, 0)
+    return y, *like_kernels, _product(a_again, 1, gate, 1), _product(b_again, 1, up, 1)
 
 
 def _torch_mlp(gated: Callable[[Any, Any], Any]) -> Callable[..., Any]:

@@ -1,36 +1,49 @@
-"""A whole model's forward and backward pass, over that of plain JAX."""
+"""A whole model's forward and backward pass."""
 
+import dataclasses
 import functools
+from typing import Any
 
-from benchmarks.case import Case, Jax, Torch
+from benchmarks.case import OURS, Case, Jax, Torch
 from benchmarks.model import steps
+from flax_modules import DecoderConfig
 
-_SAME_OPTIONS = "plain JAX, cuBLAS only"
+_PLAIN = "plain JAX"
 
 
 def cases(small: bool) -> list[Case]:
-    config, batch, length = (steps.TINY, 2, 16) if small else (steps.LLAMA_1B, 4, 4096)
+    def case(name: str, title: str, config: DecoderConfig, batch: int, length: int, **settings: Any) -> Case:
+        return _case(name, title, *((steps.shrunk(config), 2, 16) if small else (config, batch, length)), **settings)
+
+    dense = case("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, target=1 / 1.08, target_scratch_mib=16500)
+    llama = steps.shrunk(steps.LLAMA_1B) if small else steps.LLAMA_1B
+    others = {"ours, tiled MLP": Jax(steps.ours(llama, tiled_mlp=True)), _PLAIN: Jax(steps.plain_jax(llama))}
+    packed: dict[str, Any] = {"packed": True, "target_ms": 220, "target_scratch_mib": 15600}
     return [
-        Case(
-            name="llama-1b",
-            title="Llama 3.2 1B, whole model",
-            shape=f"{batch} x {length} tokens",
-            inputs=functools.partial(steps.inputs, config, batch, length),
-            floor=Jax(steps.plain_jax(config)),
-            contenders={
-                "ours": Jax(steps.ours(config), compiler_options=steps.CUBLAS_ONLY),
-                "ours, tiled MLP": Jax(steps.ours(config, tiled_mlp=True), compiler_options=steps.CUBLAS_ONLY),
-                _SAME_OPTIONS: Jax(steps.plain_jax(config), compiler_options=steps.CUBLAS_ONLY),
-                "transformers with Liger": Torch(
-                    functools.partial(steps.transformers_with_liger, config), arrange=steps.in_torch_order
-                ),
-            },
-            reference="floor",
-            sample=lambda leaves: [leaf[:256] if leaf.ndim == 2 else leaf for leaf in leaves],
-            # The reference is in bfloat16 too, and both sides' rounding builds up through all the layers.
-            tolerance=6e-2,
-            target=1 / 1.08,
-            target_scratch_mib=16500,
-            rivals=(_SAME_OPTIONS,),
-        )
+        dataclasses.replace(dense, contenders={**dense.contenders, **others}, floor=_PLAIN, reference=_PLAIN),
+        case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
+        case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
     ]
+
+
+def _case(
+    name: str, title: str, config: DecoderConfig, batch: int, length: int, packed: bool = False, **goals: Any
+) -> Case:
+    peer = functools.partial(steps.transformers_with_liger, config, packed=packed)
+    return Case(
+        name=name,
+        title=title,
+        shape=f"{batch} x {length} tokens",
+        inputs=functools.partial(steps.inputs, config, batch, length),
+        floor=None,
+        contenders={
+            OURS: Jax(steps.ours(config, packed=packed)),
+            "transformers with Liger": Torch(peer, arrange=steps.in_torch_order),
+        },
+        # Where plain JAX has no step that fits, the check is that transformers agrees with us.
+        reference=OURS,
+        sample=lambda leaves: [leaf[:256] if leaf.ndim == 2 else leaf for leaf in leaves],
+        # The reference is in bfloat16 too, and both sides' rounding builds up through all the layers.
+        tolerance=6e-2,
+        **goals,
+    )

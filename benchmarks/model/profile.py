@@ -14,7 +14,7 @@ from benchmarks.model import steps
 
 # A kernel belongs to the first group whose pattern its name holds.
 GROUPS = {
-    "Attention (cuDNN)": "cudnn",
+    "Attention": "cudnn|attention",
     "Products in cuBLAS": "nvjet|gemm|cublas|cutlass",
     "MLP products with the activation": "gated_",
     "Logits with the exponentials": "loss_",

@@ -15,6 +15,7 @@ RECORD = {
     "targets": {"over_floor": 1.1, "scratch_mib": 100},
     "misses": ["over_floor"],
     "floor": {"status": "ok", "ms": 10.0},
+    "divided_by": "the floor",
     "contenders": {
         "plain XLA": entry(11, 900),
         "ours": entry(12, 50, implementations=["op: xla"]),
@@ -26,25 +27,35 @@ RECORD = {
 
 
 def test_a_table_shows_losses_misses_and_failures():
-    assert report.table([RECORD]).splitlines() == [
-        "| Case | Floor | ours | plain XLA | Liger | torch.compile | Target |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
-        r"| a\|b \1 $: 8 x 8 | 10.0 ms | 1.20, 50 (XLA path) | **1.10**, 900 | 0.50, 1 (wrong result) | out of memory"
-        " | 1.10 **missed**, 100 MiB |",
+    assert report.table([RECORD]).replace("\N{MULTIPLICATION SIGN}", "x").splitlines() == [
+        "| Case | Floor | ours | plain XLA | Liger | torch.compile |",
+        "| --- | --- | --- | --- | --- | --- |",
+        r"| a\|b \1 $: 8 x 8 | 10.0 ms | 1.20x<br>50 MiB | **1.10x**<br>900 MiB | wrong result | out of memory |",
         "",
-        "Measured on Card, 2000-01-01, with jax 1.",
+        r"Short of our aim: a|b \1 $ takes 1.200 times as long as the floor, not 1.1.",
     ]
 
 
-def test_a_cell_names_the_ops_that_took_xla():
-    record = RECORD | {"contenders": {"ours": entry(12, 50, implementations=["big: mosaic", "small: xla"])}}
-    assert "1.20, 50 (small on XLA)" in report.table([record])
+def test_without_a_floor_cells_are_times():
+    record = RECORD | {"floor": None, "targets": {"ms": 11.5}, "misses": ["ms"]}
+    assert "| 12.0 ms<br>50 MiB | **11.0 ms**<br>900 MiB |" in report.table([record])
+    assert "takes 12 ms, not 11.5." in report.table([record])
+
+
+def test_results_of_different_runs_are_told_apart():
+    later = RECORD | {"environment": RECORD["environment"] | {"xla_flags": "-x"}}
+    assert report.provenance({"a": RECORD, "b": RECORD}) == "Measured on Card, 2000-01-01, with jax 1."
+    assert report.provenance({"a": RECORD, "b": later}).splitlines() == [
+        "- a: Measured on Card, 2000-01-01, with jax 1.",
+        "- b: Measured on Card, 2000-01-01, with jax 1, and `XLA_FLAGS='-x'`.",
+    ]
 
 
 def test_writing_replaces_only_the_measured_tables(tmp_path):
     pytest.importorskip("matplotlib")
     page = tmp_path / "performance.md"
-    others = "Prose.\n<!-- table: other -->\nkept\n<!-- end -->\n"
+    run = f"<!-- table: provenance -->\n{report.provenance({'one': RECORD})}\n<!-- end -->\n"
+    others = f"Prose.\n<!-- table: other -->\nkept\n<!-- end -->\n{run}"
     page.write_text(f"Intro.\n<!-- table: toy -->\nstale\n<!-- end -->\n{others}")
     report.write({"toy/one": RECORD, "new/one": RECORD}, tmp_path)
     block = f"{report.table([RECORD])}\n<!-- end -->\n"

@@ -1,0 +1,128 @@
+"""Causal attention, forward plus backward. Packed documents' ids are an argument, so nothing is compiled for them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_kernels as pk
+from benchmarks import documents
+from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
+
+_KERNEL, _XLA_PATH, _CUDNN = "ours, `deterministic=True`", "ours, XLA path", "cuDNN"
+_QKV = (0, 1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    batch: int
+    length: int
+    heads: int
+    key_heads: int
+    head_size: int
+    window: int | None = None
+    softcap: float | None = None
+    packed: bool = False
+
+    @property
+    def masks(self) -> dict[str, Any]:
+        return {"is_causal": True, "local_window_size": None if self.window is None else (self.window - 1, 0)}
+
+
+def cases(small: bool) -> list[Case]:
+    def case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
+        return _case(name, title, dataclasses.replace(layer, length=32, head_size=8) if small else layer, **goals)
+
+    llama, gemma = _Layer(2, 8192, 32, 8, 128), _Layer(2, 8192, 8, 4, 256)
+    packed, capped = dataclasses.replace(llama, packed=True), dataclasses.replace(gemma, window=4096, softcap=50.0)
+    return [
+        case("llama-1b", "Llama 3.2 1B", _Layer(4, 4096, 32, 8, 64), target=1.02, target_scratch_mib=300),
+        case("llama-8b", "Llama 3 8B", llama, target=1.02, target_scratch_mib=600),
+        case("gemma3", "Gemma 3 4B", dataclasses.replace(gemma, window=1024), target=1.02, target_scratch_mib=300),
+        case("gemma2", "Gemma 2 2B", capped, target_ms=5.5, target_scratch_mib=300),
+        case("packed", "Llama 3 8B, packed", packed, target_ms=2.0, target_scratch_mib=600),
+        case("packed-tenfold", "The same, ten times as long", dataclasses.replace(packed, length=81920)),
+    ]
+
+
+def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
+    def inputs(key: jax.Array) -> tuple[jax.Array, ...]:
+        heads = layer.heads, layer.key_heads, layer.key_heads, layer.heads
+        *arrays, cotangent = (
+            normal(key, (layer.batch, layer.length, count, layer.head_size))
+            for key, count in zip(jax.random.split(key, 4), heads, strict=True)
+        )
+        return *arrays, jnp.tile(documents.segment_ids(layer.length), (layer.batch, 1)), cotangent
+
+    def ours(**options: Any) -> Jax:
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Array:
+            settings = layer.masks | options | {"segment_ids": ids if layer.packed else None, "softcap": layer.softcap}
+            return pk.dot_product_attention(q, k, v, **settings)
+
+        return Jax(forward_backward(attend, _QKV))
+
+    contenders: dict[str, Jax | Torch] = {
+        OURS: ours(),
+        _KERNEL: ours(deterministic=True),
+        _XLA_PATH: ours(implementation="xla"),
+    }
+    # cuDNN has no softcap.
+    if goals and not layer.softcap and jax.default_backend() == "gpu":
+        contenders[_CUDNN] = Jax(forward_backward(functools.partial(_cudnn, layer), _QKV))
+    if goals and (layer.packed or layer.window):
+        contenders["`flex_attention`"] = Torch(functools.partial(_flex_attention, layer))
+    words = [f"{layer.batch} x {layer.length}", f"{layer.heads}+{layer.key_heads} heads of {layer.head_size}"]
+    words += [f"window {layer.window}"] * bool(layer.window) + ["softcap"] * bool(layer.softcap)
+    return Case(
+        name=name,
+        title=title,
+        shape=", ".join(words),
+        inputs=inputs,
+        floor=_CUDNN if "target" in goals else None,
+        contenders=contenders,
+        reference=_XLA_PATH,
+        rivals=(_KERNEL, _CUDNN),
+        **goals,
+    )
+
+
+def _cudnn(layer: _Layer, q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Array:
+    if not layer.packed:
+        return jax.nn.dot_product_attention(q, k, v, **layer.masks, implementation="cudnn")
+    # Packing is cuDNN's best here, but JAX offers it only privately.
+    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
+
+    lengths = np.tile(np.bincount(documents.segment_ids(layer.length)), (layer.batch, 1))
+    offsets = np.pad(lengths.cumsum(1), ((0, 0), (1, 0)))
+    spans = dict.fromkeys(("q_seqlen", "kv_seqlen"), lengths) | dict.fromkeys(("q_offsets", "kv_offsets"), offsets)
+    packing: dict[str, Any] = {name: jnp.asarray(values, jnp.int32) for name, values in spans.items()}
+    return dot_product_attention(q, k, v, **packing, scale=layer.head_size**-0.5, mask_type=MaskType.PADDING_CAUSAL)
+
+
+def _flex_attention(layer: _Layer) -> Callable[..., Any]:
+    import torch
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    ids = torch.from_numpy(documents.segment_ids(layer.length)).cuda()
+    window, softcap = layer.window, layer.softcap
+
+    def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (ids[query] == ids[key] if window is None else query - key < window)
+
+    def capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return softcap * torch.tanh(score / softcap)
+
+    # Made once, as a model does for all its layers.
+    blocks = create_block_mask(visible, None, None, layer.length, layer.length, device="cuda")
+    compiled = torch.compile(flex_attention, dynamic=False)
+    score_mod = capped if softcap else None
+
+    def attend(q: Any, k: Any, v: Any, _: Any) -> Any:
+        heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return compiled(*heads_first, score_mod=score_mod, block_mask=blocks, enable_gqa=True).transpose(1, 2)
+
+    return torch_forward_backward(attend, _QKV)
