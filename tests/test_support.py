@@ -25,29 +25,36 @@ def test_the_accuracy_rule_allows_twice_the_naive_error_and_no_more():
             assert_accurate(wrong, cancelling, x, dtype=jnp.float32)
 
 
-def test_a_plain_program_comes_from_the_cache_and_a_partitioned_one_never():
-    def hits_when_compiled_again(fn, *arrays):
-        events = []
+def cache_events(compile_program):
+    events = []
 
-        def listen(event, **_):
-            events.append(event)
+    def listen(event, **_):
+        events.append(event)
 
-        jax.jit(lambda *arrays: fn(*arrays)).lower(*arrays).compile()
-        jax.monitoring.register_event_listener(listen)
-        jax.jit(lambda *arrays: fn(*arrays)).lower(*arrays).compile()
+    jax.monitoring.register_event_listener(listen)
+    try:
+        compile_program()
+    finally:
         jax.monitoring.unregister_event_listener(listen)
-        return [event.rpartition("/")[2] for event in events if "compilation_cache" in event]
+    return [event.rpartition("/")[2] for event in events if "compilation_cache" in event]
 
-    x = np.ones((2, 8), np.float32)
-    assert "cache_hits" in hits_when_compiled_again(pk.rms_norm, x)
+
+def test_a_plain_program_comes_from_the_cache_and_a_partitioned_one_never():
+    def compile_norm():
+        jax.jit(lambda x: pk.rms_norm(x)).lower(np.ones((2, 8), np.float32)).compile()
+
+    compile_norm()
+    assert "cache_hits" in cache_events(compile_norm)
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))):
-        assert hits_when_compiled_again(pk.rms_norm, x) == []
+        assert cache_events(compile_norm) == []
 
 
-def test_ptxas_reports_on_a_second_compile_too():
-    for _ in range(2):
-        x = jax.ShapeDtypeStruct((8, 128), jnp.float32)
+def test_an_offline_compile_never_asks_the_cache():
+    def compile_kernel():
+        x = jax.ShapeDtypeStruct((11, 128), jnp.float32)
         compile_offline(lambda x: pk.relu2(x, implementation="mosaic"), x).assert_kernels_are_healthy()
+
+    assert cache_events(compile_kernel) == []
 
 
 def run_kernel(body, **options):
@@ -60,7 +67,8 @@ def test_a_race_is_found_on_a_second_run_too():
         y[...] = x[...]
 
     for _ in range(2):
-        with pytest.raises(AssertionError, match="found a race"), kernels.running_kernels():
+        # From jax 0.12 on, the interpreter itself raises.
+        with pytest.raises(Exception, match=r"found a race|RACE DETECTED"), kernels.running_kernels():
             run_kernel(both_threads_write, num_threads=2, thread_name="group")
 
 
