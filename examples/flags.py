@@ -20,7 +20,10 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add, count = parser.add_argument, above(0, int)
     add("--model", type=location, metavar="NAME_OR_FOLDER", help="a Hugging Face checkpoint to start from")
-    add("--text", type=local_path, metavar="FILE", help="a UTF-8 file; default: the Python language reference")
+    add_data = parser.add_mutually_exclusive_group().add_argument
+    add_data("--text", type=local_path, metavar="FILE", help="a UTF-8 file; default: the Python language reference")
+    add_data("--records", type=local_path, metavar="FILE", help="JSON Lines of text, or of prompt and completion")
+    add("--special-tokens", action="store_true", help="with --records: read those that they spell out as tokens")
     add("--mesh", type=mesh_shape, metavar="SHAPE", help="such as data=2,fsdp=2,model=2; a CPU simulates the devices")
     add("--steps", type=count, default=300, help="default: %(default)s")
     add("--batch", type=count, help="sequences a step; default: 32, or 8 on a CPU")
@@ -54,8 +57,10 @@ def check_processes(args: argparse.Namespace) -> None:
         raise ValueError(f"--process-id={args.process_id} is out of range; pass 0 to {args.processes - 1}.")
 
 
-def check_folders(args: argparse.Namespace) -> None:
+def check_files(args: argparse.Namespace) -> None:
     """A mistake here should stop the run before the training, not after it."""
+    if args.special_tokens and not args.records:
+        raise ValueError("--special-tokens has no effect on a text; pass --records as well.")
     if args.save_every and not args.checkpoints:
         raise ValueError("--save-every has nowhere to save; pass --checkpoints as well.")
     if args.lora_rank and args.model and args.export and args.export.resolve() == pathlib.Path(args.model).resolve():

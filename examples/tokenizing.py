@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import tokenizers
 
+END_OF_TEXT = "<|endoftext|>"
+
 
 def new_tokenizer(text: str) -> tokenizers.Tokenizer:
     """Byte-pair encoding, learnt from `text`."""

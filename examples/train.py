@@ -28,8 +28,10 @@ from examples.text import batch_at
 
 # cuBLAS is as fast on these products, and XLA then has none of its own to tune while compiling.
 @jax.jit(donate_argnums=(0, 1), compiler_options={"xla_gpu_enable_triton_gemm": False})
-def train_step(model: fm.Decoder, optimizer: nnx.Optimizer, ids: Any) -> tuple[fm.Decoder, nnx.Optimizer, jax.Array]:
-    loss, gradients = nnx.value_and_grad(fm.Decoder.loss, argnums=nnx.DiffState(0, optimizer.wrt))(model, ids)
+def train_step(model: fm.Decoder, optimizer: nnx.Optimizer, batch: Any) -> tuple[fm.Decoder, nnx.Optimizer, jax.Array]:
+    """`batch` holds `ids`, and for packed records `labels` and `segment_ids` too."""
+    trained = nnx.DiffState(0, optimizer.wrt)
+    loss, gradients = nnx.value_and_grad(lambda model: model.loss(**batch), argnums=trained)(model)
     optimizer.update(model, gradients)
     return model, optimizer, loss
 
@@ -48,17 +50,16 @@ def default_rate(model: fm.Decoder, args: argparse.Namespace) -> float:
 
 
 def train(args: argparse.Namespace) -> None:
-    model, tokenizer, tokens = load(args)
+    model, tokenizer, data = load(args)
     rate = args.learning_rate or default_rate(model, args)
     optimizer = make_optimizer(model, rate, args)
 
-    with contextlib.closing(Checkpoints(args, model, tokens, rate)) as checkpoints:
+    with contextlib.closing(Checkpoints(args, model, data.tokens, rate)) as checkpoints:
         done = checkpoints.restore(model, optimizer)
         with Report(done, args.steps, args.batch * args.sequence, rate) as report:
             for step in range(done + 1, args.steps + 1):
-                ids = batch_at(step, tokens, args.batch, args.sequence)
                 with report.compiling(step):
-                    model, optimizer, loss = train_step(model, optimizer, ids)
+                    model, optimizer, loss = train_step(model, optimizer, data.batch_at(step))
                 report.record(step, loss)
                 checkpoints.save_if_due(step, loss, model, optimizer)
 
@@ -71,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         with devices.started(args):
-            flags.check_folders(args)
+            flags.check_files(args)
             train(args)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: error: {error}\n")

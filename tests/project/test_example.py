@@ -40,7 +40,7 @@ def test_the_example_learns_says_what_ran_and_exports(capsys, tmp_path):
     assert losses(output)[30] < losses(output)[1] - 1.5
     assert f"cross_entropy runs on {'mosaic' if kernels.on_gpu() else 'xla'}" in output
 
-    model, _, tokens = loading.load(flags.make_parser().parse_args(["--model", str(tmp_path), "--sequence", "2"]))
+    model, _, (tokens, _) = loading.load(flags.make_parser().parse_args(["--model", str(tmp_path), "--sequence", "2"]))
     text = read_text(None)
     assert model.config.vocab_size == 4096
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) == tokens.tolist()
@@ -81,7 +81,7 @@ def test_a_run_resumes_only_from_its_own_settings_and_an_intact_checkpoint(capsy
 
     def load(args):
         model = jax.tree.map(lambda leaf: jax.device_put(np.full(leaf.shape, len(args.model), leaf.dtype)), shapes)
-        return model, None, np.arange(99) % 8
+        return model, None, loading.Data(np.arange(99) % 8, lambda step: {})
 
     monkeypatch.setattr(train, "load", load)
     monkeypatch.setattr(train, "train_step", lambda model, optimizer, ids: (model, optimizer, 1.0))
@@ -155,6 +155,8 @@ def test_a_bad_text_is_refused(data, message, capsys, text_file):
         ("--mesh data=2,data=2", "is not a shape such as"),
         ("--mesh data=64", "--mesh needs 64 devices"),
         pytest.param("--mesh data=3", "cannot be shared by 3 devices", marks=pytest.mark.cpu),
+        ("--text a --records b", "not allowed with argument --text"),
+        ("--special-tokens", "pass --records as well"),
         ("--model=", "--model: it is empty"),
         ("--save-every 5", "pass --checkpoints as well"),
         ("--model base --lora-rank 2 --export ./base", "would overwrite the --model"),
