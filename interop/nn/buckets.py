@@ -54,12 +54,16 @@ def tokenwise(
         given = {name: value for name in fills if (value := call.arguments.get(name)) is not None}
         # Arguments that do not fit go to the op as they came, so that its error shows the caller's own shapes.
         if all(_is_dense(value) and value.shape[: len(tokens)] == tokens for value in given.values()):
+            # As one sequence, so that it shares its program with a sequence that needs no padding.
+            last = len(tokens) - 1
             for name, value in given.items():
-                rows, fill = value.flatten(0, len(tokens) - 1), fills[name]
-                call.arguments[name] = padded(rows, 0, fill(call.arguments) if callable(fill) else fill)
+                rows, fill = value.reshape(*[1] * last, count, *value.shape[last + 1 :]), fills[name]
+                call.arguments[name] = padded(rows, last, fill(call.arguments) if callable(fill) else fill)
             with contextlib.suppress(ValueError):
                 results = bridged(*call.args, **call.kwargs)
-                return jax.tree.map(lambda out: out[:count].unflatten(0, tokens) if out.ndim else out, results)
+                return jax.tree.map(
+                    lambda out: out.flatten(0, last)[:count].unflatten(0, tokens) if out.ndim else out, results
+                )
         return bridged(*args, **kwargs)
 
     return torch.compiler.disable(functools.wraps(bridged)(bucketed))

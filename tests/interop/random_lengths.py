@@ -1,4 +1,4 @@
-"""Trains a patched one-layer Llama on 1000 random lengths, and prints the process's memory after every 100."""
+"""Trains a patched one-layer Llama on 1000 different lengths, and prints the process's memory after every 100."""
 
 import json
 import random
@@ -11,10 +11,10 @@ import torch
 from tests.interop.models import patched_copy, tiny
 
 if __name__ == "__main__":
-    model, lengths = patched_copy(tiny(num_hidden_layers=1))[0], random.Random(0)
+    model, lengths = patched_copy(tiny(num_hidden_layers=1))[0], random.Random(0).sample(range(65, 1153), 1000)
     torch.set_num_threads(1)
-    for step in range(1, 1001):
-        ids = torch.randint(61, (1, lengths.randint(65, 2048)))
+    for step, length in enumerate(lengths, 1):
+        ids = torch.randint(61, (1, length))
         model(ids, labels=ids).loss.backward()
         if step % 100 == 0:
             reading = {

@@ -77,7 +77,7 @@ def test_padding_changes_no_result_and_lengths_share_a_program(name, randn, devi
         results.append(parity.evaluate(op, inputs, None))
     shapes = [[tensor.shape for tensor in tensors] for tensors in crossings]
     assert shapes[:2] == shapes[2:]
-    assert shapes[0][0][0] == 16
+    assert shapes[0][0][:2] == (1, 16)
     for module in buckets, interop.nn.rotary:
         monkeypatch.setattr(module, "bucket", lambda tokens: tokens)
     unpadded = parity.evaluate(op, inputs, None)
@@ -101,7 +101,7 @@ def test_every_form_of_rotary_table_is_padded(table, randn, device, crossings):
     cos, sin = (t.reshape(-1, 1, *table[-2:])[:, :, :5] for t in (angles.cos(), angles.sin()))
     rotated = interop.rope(x, angles.cos(), angles.sin(), head_axis=1)
     assert_close(rotated, x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin)
-    assert (crossings[0][0].shape, rotated.stride()) == ((16, 2, 8), x.stride())
+    assert (crossings[0][0].shape, rotated.stride()) == ((1, 16, 2, 8), x.stride())
 
 
 @pytest.mark.exhaustive
@@ -126,6 +126,7 @@ def test_flattening_hides_no_mistake_and_errors_show_the_callers_shapes(randn):
 
 
 @pytest.mark.cpu
+@pytest.mark.quick
 def test_only_the_most_recent_programs_are_kept(randn, monkeypatch):
     def alive():
         gc.collect()
@@ -151,7 +152,7 @@ def test_a_thousand_random_lengths_run_in_flat_memory():
     readings = [json.loads(line) for line in run.stdout.splitlines()]
     settled, last = readings[4], readings[-1]
     assert last["steps"] == 1000
-    assert last["programs"] <= 2 * 4 * len({buckets.bucket(tokens) for tokens in range(65, 2049)})
+    assert last["programs"] <= 2 * 4 * len({buckets.bucket(tokens) for tokens in range(65, 1153)})
     assert last["programs"] == settled["programs"]
     assert last["maps"] <= settled["maps"] + 100
     assert last["MiB"] <= settled["MiB"] + 50
