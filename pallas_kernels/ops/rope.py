@@ -87,7 +87,8 @@ def apply_rotary_pos_emb(
         # Few key heads are often replicated where the query heads are split.
         q, k = (_on_shards(op, x, cos, sin, rotation, implementation) for x in (q, k))
     else:
-        q, k = warn_if_mesh_is_hidden(op, _local_together((q, k), cos, sin, op, rotation, implementation))
+        with jax.named_scope(op):
+            q, k = warn_if_mesh_is_hidden(op, _local_together((q, k), cos, sin, op, rotation, implementation))
     return q, k
 
 
