@@ -15,9 +15,16 @@ from pallas_kernels.ops.checks import (
     stray_id,
 )
 from pallas_kernels.ops.rope_angles import scaling_keys as rope_scaling_keys
-from pallas_kernels.ops.tiling.loop import round_up
+from pallas_kernels.ops.tiling.loop import EFFICIENT_TOKENS, round_up
 from pallas_kernels.sharding import mesh_of
 from pallas_kernels.sharding.call import as_axes
 from pallas_kernels.sharding.placed import Placed, run_as_placed
 from pallas_kernels.sharding.plan import Layout, typed_layout
 from pallas_kernels.varying import tracks_variance, vary, vary_together, varying_axes
+
+# transformers' names for the gated activations, and ours. The first name of each is the one to write.
+TRANSFORMERS_ACTIVATIONS: dict[str, GatedActivation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"), "gelu_tanh"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu_exact"),
+}

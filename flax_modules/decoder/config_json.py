@@ -9,15 +9,10 @@ from flax_modules.decoder import rope_json
 from flax_modules.decoder.config import FULL, SLIDING, DecoderConfig
 from flax_modules.decoder.families import FAMILIES, OPTIONS, Family
 from flax_modules.layers import arguments
-from pallas_kernels.internal import require_choice
+from pallas_kernels.internal import TRANSFORMERS_ACTIVATIONS, require_choice
 
 WIDTHS = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-# transformers' names for each of our activations. The first is the one that is written.
-_ACTIVATIONS = {
-    "silu": ("silu", "swish"),
-    "gelu_tanh": ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate", "gelu_python_tanh"),
-    "gelu_exact": ("gelu", "gelu_python"),
-}
+_WRITTEN_ACTIVATIONS = {ours: theirs for theirs, ours in reversed(TRANSFORMERS_ACTIVATIONS.items())}
 # Each changes what the model computes, if it is set.
 _UNSUPPORTED = ("quantization_config", "use_bidirectional_attention", "per_layer_config")
 _FIELDS = {
@@ -68,7 +63,7 @@ def from_json(given: Mapping[str, Any]) -> DecoderConfig:
     settings["activation"] = _activation(given, family)
     extras = _extras(given, family) | ({"rope_scaling": unused} if unused else {})
     _warn_of_what_is_ignored(given, unused)
-    if extras.get("hidden_act") == _ACTIVATIONS[settings["activation"]][0]:
+    if extras.get("hidden_act") == _WRITTEN_ACTIVATIONS[settings["activation"]]:
         del extras["hidden_act"]
     if family.has_window_switch:
         require_choice("use_sliding_window", entries.get("use_sliding_window"), (False, True, None))
@@ -81,7 +76,7 @@ def from_json(given: Mapping[str, Any]) -> DecoderConfig:
 
 def to_json(config: DecoderConfig, dtype: str) -> dict[str, Any]:
     """Uses the older spellings, which every version of transformers reads."""
-    family, activation = config._family, _ACTIVATIONS[config.activation][0]
+    family, activation = config._family, _WRITTEN_ACTIVATIONS[config.activation]
     entries = {
         "hidden_act": activation,  # vLLM and SGLang read it even where transformers reads another entry
         **_extras(config.extras, family),
@@ -155,6 +150,5 @@ def _warn_of_what_transformers_refuses(config: DecoderConfig) -> None:
 
 def _activation(given: Mapping[str, Any], family: Family) -> str:
     name = given.get(family.activation_entry) or family.defaults.get(family.activation_entry, "silu")
-    ours = {theirs: activation for activation, names in _ACTIVATIONS.items() for theirs in names}
-    require_choice(family.activation_entry, name, ours)
-    return ours[name]
+    require_choice(family.activation_entry, name, TRANSFORMERS_ACTIVATIONS)
+    return TRANSFORMERS_ACTIVATIONS[name]

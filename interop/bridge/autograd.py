@@ -45,8 +45,8 @@ def torch_function(jax_fn: Callable[..., Any], *, follow_autocast: bool = False)
         call = programs.Call(structure, constants, tuple(recording and tensor.requires_grad for tensor in tensors))
         _check_hashable(call)
         with jax.default_matmul_precision(_matmul_precision(tensors)):
-            plan, *outputs = _JaxFunction.apply(program, call, *tensors)
-        return plan.output_structure.unflatten(outputs)
+            trace, *outputs = _JaxFunction.apply(program, call, *tensors)
+        return trace.output_structure.unflatten(outputs)
 
     functools.update_wrapper(bridged, jax_fn, assigned=("__name__", "__doc__"), updated=())
     # torch.compile must not trace into JAX. It ends its graph here and starts another after the call.
@@ -75,19 +75,19 @@ class _JaxFunction(torch.autograd.Function):
     def forward(ctx: Any, program: Callable[..., Any], call: programs.Call, *tensors: torch.Tensor) -> tuple[Any, ...]:
         names = _tensor_names(call.structure, tuple(position for position, _, _ in call.constants))
         shared = [exchange.shareable(tensor, name) for tensor, name in zip(tensors, names, strict=True)]
-        (plan, outputs, buffers), (_, _, buffer_arrays) = _launch(functools.partial(program, call), shared)
+        (trace, outputs, buffers), (_, _, buffer_arrays) = _launch(functools.partial(program, call), shared)
         _residual_arrays.update(zip(buffers, buffer_arrays, strict=True))
-        if plan.backward is not None:
+        if trace.backward is not None:
             # Saving the caller's own tensor lets autograd notice if it is changed before the backward pass.
             inputs = [
                 old if old.data_ptr() == new.data_ptr() else new for old, new in zip(tensors, shared, strict=True)
             ]
             values = inputs + outputs + buffers
-            ctx.save_for_backward(*(values[position] for position in plan.saved))
+            ctx.save_for_backward(*(values[position] for position in trace.saved))
             ctx.set_materialize_grads(False)
-            ctx.plan, ctx.call = plan, call
+            ctx.trace, ctx.call = trace, call
             ctx.x64, ctx.precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
-        return plan, *outputs
+        return trace, *outputs
 
     @staticmethod
     @torch.compiler.disable
@@ -108,7 +108,7 @@ class _JaxFunction(torch.autograd.Function):
         def backward(arrays: list[jax.Array]) -> list[jax.Array]:
             rest = iter(arrays)
             saved_arrays = [next(rest) if array is None else array for array in known]
-            return ctx.plan.backward(saved_arrays, [None if c is None else next(rest) for c in cotangents])
+            return ctx.trace.backward(saved_arrays, [None if c is None else next(rest) for c in cotangents])
 
         # JAX's settings belong to a thread, and autograd has threads of its own.
         with jax.enable_x64(ctx.x64), jax.default_matmul_precision(ctx.precision):

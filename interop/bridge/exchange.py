@@ -192,7 +192,7 @@ def _check_tensor(tensor: torch.Tensor, name: str) -> None:
         raise TypeError(f"{name} has layout {tensor.layout}; call to_dense() first.")
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ValueError(f"{name} is on the device {tensor.device}; move it to the CPU or a CUDA device.")
-    if _has_no_memory(tensor) and not tensor._is_zerotensor():
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"The memory of {name} has been freed, as FSDP does between uses; gather it first.")
     if tensor.dtype not in JAX_DTYPES:
         raise TypeError(f"{name} has dtype {tensor.dtype}, which JAX cannot hold; cast it, or view it as uint8.")
@@ -203,14 +203,9 @@ def _check_tensor(tensor: torch.Tensor, name: str) -> None:
         )
 
 
-def _has_no_memory(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie at an offset from the null address."""
-    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
-
-
 def _layout_obstacle(tensor: torch.Tensor) -> str | None:
-    # Autograd gives such zeros as the gradient of some ops, such as `torch.sgn`.
-    if tensor._is_zerotensor():
+    # Autograd gives zeros at the null address as the gradient of some ops, such as `torch.sgn`.
+    if tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
         return "its zeros are not stored"
     if tensor.is_neg() or tensor.is_conj():
         return "it is a negated or conjugated view"

@@ -34,13 +34,13 @@ class Call:
 
 
 @jax.tree_util.register_static
-class _PlanNumber(int):
-    """Tells which trace `jit` has reused. JAX keeps static results for good, so the plan cannot be one itself."""
+class _TraceNumber(int):
+    """Tells which trace `jit` has reused. JAX keeps static results for good, so a `TracedCall` cannot be one."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
+class TracedCall:
     """What tracing a call found out."""
 
     output_structure: Any
@@ -50,8 +50,8 @@ class Plan:
     backward: Callable[..., list[jax.Array]] | None = None
 
 
-# The plan, the outputs and the residuals' buffers.
-Results = tuple[Plan, list[jax.Array], list[jax.Array]]
+# The trace, the outputs and the residuals' buffers.
+Results = tuple[TracedCall, list[jax.Array], list[jax.Array]]
 
 
 def forward_programs(fn: Callable[..., Any]) -> Callable[[Call, list[jax.Array]], Results]:
@@ -68,20 +68,20 @@ def forward_programs(fn: Callable[..., Any]) -> Callable[[Call, list[jax.Array]]
 
 
 def _forward_program(fn: Callable[..., Any], call: Call) -> Callable[[list[jax.Array]], Results]:
-    plans: list[Plan] = []
+    traces: list[TracedCall] = []
 
-    def forward(arrays: list[jax.Array]) -> tuple[_PlanNumber, list[jax.Array], list[jax.Array]]:
+    def forward(arrays: list[jax.Array]) -> tuple[_TraceNumber, list[jax.Array], list[jax.Array]]:
         if any(call.needs_gradient):
-            plan, outputs, buffers = _differentiate(fn, call, arrays)
+            trace, outputs, buffers = _differentiate(fn, call, arrays)
         else:
             outputs, structure = _flatten_outputs(call.apply(fn, arrays))
-            plan, buffers = Plan(structure), []
-        plans.append(plan)
-        return _PlanNumber(len(plans) - 1), outputs, buffers
+            trace, buffers = TracedCall(structure), []
+        traces.append(trace)
+        return _TraceNumber(len(traces) - 1), outputs, buffers
 
     def run(arrays: list[jax.Array]) -> Results:
         number, outputs, buffers = jitted(arrays)
-        return plans[number], outputs, buffers
+        return traces[number], outputs, buffers
 
     jitted = _jit(forward, getattr(fn, "__name__", "bridged"))
     return run
@@ -162,4 +162,4 @@ def _differentiate(fn: Callable[..., Any], call: Call, arrays: list[jax.Array]) 
         ]
         return [gradient.conj() for gradient in pullback(given)]
 
-    return Plan(output_structures[0], saved, _jit(backward, "backward")), results[:count], buffers
+    return TracedCall(output_structures[0], saved, _jit(backward, "backward")), results[:count], buffers

@@ -1,5 +1,6 @@
 """Drop-in PyTorch layers that run on our kernels, with the parameter names of transformers' layers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,17 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from interop.bridge import exchange
 from interop.nn import functional
 from pallas_kernels import Implementation
-
-# transformers' names for activations, and ours.
-ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu_exact",
-    "gelu_python": "gelu_exact",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-_TOKENS_IN_A_PIECE = 4096
+from pallas_kernels.internal import EFFICIENT_TOKENS, TRANSFORMERS_ACTIVATIONS
 
 
 class RMSNorm(nn.Module):
@@ -75,9 +66,9 @@ class _GatedMLP(nn.Module):
     ) -> None:
         super().__init__()
         named = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
-        self.activation = self._activations[0] if named is None else ACTIVATIONS.get(named, named)
+        self.activation = self._activations[0] if named is None else TRANSFORMERS_ACTIVATIONS.get(named, named)
         if self.activation not in self._activations:
-            served = [name for name, ours in ACTIVATIONS.items() if ours in self._activations]
+            served = [name for name, ours in TRANSFORMERS_ACTIVATIONS.items() if ours in self._activations]
             raise ValueError(f"config names the activation {named!r}; {type(self).__name__} takes one of {served}.")
         self.config, self.implementation = config, implementation
         self.hidden_size = config.hidden_size
@@ -173,27 +164,21 @@ def run_gated_mlp(
     gate, up, down = projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
     # Checked on every call, because adapters such as LoRA can be added at any time.
     if any(map(linear_obstacle, projections)):
+        geglu = functools.partial(functional.geglu, approximate=activation == "gelu_tanh")
+        gated = functional.swiglu if activation == "silu" else geglu
 
         def through_modules(piece: Tensor) -> Tensor:
-            if activation == "silu":
-                return down(functional.swiglu(gate(piece), up(piece), implementation=implementation))
-            approximate = activation == "gelu_tanh"
-            return down(
-                functional.geglu(gate(piece), up(piece), approximate=approximate, implementation=implementation)
-            )
+            return down(gated(gate(piece), up(piece), implementation=implementation))
 
         return _recomputed_in_pieces(through_modules, x, num_shards) if tiled else through_modules(x)
     options = {"activation": activation, "kernel_layout": "OI", "implementation": implementation}
     biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
-    if tiled:
-        return functional.tiled_gated_mlp(
-            x, gate.weight, up.weight, down.weight, num_shards=num_shards, **biases, **options
-        )
-    return functional.gated_mlp(x, gate.weight, up.weight, down.weight, **biases, **options)
+    fused = functools.partial(functional.tiled_gated_mlp, num_shards=num_shards) if tiled else functional.gated_mlp
+    return fused(x, gate.weight, up.weight, down.weight, **biases, **options)
 
 
 def _recomputed_in_pieces(fn: Any, x: Tensor, num_shards: int | None) -> Tensor:
     tokens = x.reshape(-1, x.shape[-1])
-    pieces = tokens.split(_TOKENS_IN_A_PIECE) if num_shards is None else tokens.chunk(num_shards)
+    pieces = tokens.split(EFFICIENT_TOKENS) if num_shards is None else tokens.chunk(num_shards)
     out = torch.cat([checkpoint(fn, piece, use_reentrant=False) for piece in pieces])
     return out.view(*x.shape[:-1], out.shape[-1])

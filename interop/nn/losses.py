@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ import pallas_kernels
 from interop.bridge import exchange
 from interop.bridge.autograd import autocast
 from interop.nn.buckets import tokenwise
+from pallas_kernels.internal import require_choice
 
 _IGNORED_TOKENS: dict[str, Any] = {"labels": lambda arguments: arguments.get("ignore_index", -100), "token_weights": 0}
 _cross_entropy = tokenwise(pallas_kernels.cross_entropy, logits=0, **_IGNORED_TOKENS)
@@ -109,8 +111,7 @@ class _Loss(nn.Module):
         known -= {"bias", *_CONSTANT_TENSORS}
         if unknown := sorted(set(options) - known):
             raise TypeError(f"{type(self).__name__} has no option {unknown[0]!r}; it takes {sorted(known)}.")
-        if options["reduction"] not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction={options['reduction']!r} is unknown; pass 'mean', 'sum' or 'none'.")
+        require_choice("reduction", options["reduction"], ("mean", "sum", "none"))
         self.register_buffer("weight", ce_weight)
         self._option_names = tuple(sorted(known))
         for name, value in options.items():
@@ -165,13 +166,8 @@ def _checked_labels(labels: Tensor, scores: Tensor, class_axis: int, options: di
 
     Under `jit` the op could only answer with NaN. Reading the verdict after the launch keeps the GPU busy meanwhile.
     """
-    if (
-        not isinstance(labels, Tensor)
-        or labels.is_floating_point()
-        or labels.is_complex()
-        or labels.dtype == torch.bool
-    ):
-        kind = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
+    kind = labels.dtype if isinstance(labels, Tensor) else type(labels).__name__
+    if not jax.dtypes.issubdtype(exchange.JAX_DTYPES.get(kind, float), np.integer):
         raise TypeError(f"labels is of type {kind}; pass a tensor of integer class ids.")
     on_host = labels.to("cpu", non_blocking=True)
     stream = exchange.current_stream(labels.device)

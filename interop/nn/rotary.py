@@ -21,7 +21,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, head_axis: int = -2, **options:
     """`pallas_kernels.rope`. The tables get no gradient."""
     tables = cos.detach(), sin.detach()
     if rows := _rows_for_padding(tables, head_axis, x):
-        return _laid_out_as(x, head_axis, _rope_of_tokens(x.movedim(head_axis, -2), *rows, head_axis=x.ndim - 2, **options))
+        return _laid_out_as(
+            x, head_axis, _rope_of_tokens(x.movedim(head_axis, -2), *rows, head_axis=x.ndim - 2, **options)
+        )
     if _heads_lie_inside(head_axis, cos, x):
         return _rope(x.transpose(1, 2), *tables, head_axis=2, **options).transpose(1, 2)
     return _rope(x, *tables, head_axis=head_axis, **options)

@@ -12,7 +12,7 @@ from torch import nn
 from pallas_kernels import Implementation
 
 # (module, implementation, *the caller's arguments) -> its output
-Part = Callable[..., Any]
+Forward = Callable[..., Any]
 
 
 class PatchedForward:
@@ -31,14 +31,14 @@ class PatchedForward:
         module: nn.Module,
         understudy: nn.Module,
         cls: type[nn.Module],
-        part: Part,
+        part: Forward,
         implementation: Implementation | None,
     ) -> None:
         self._module, self._understudy, self._recipe = weakref.ref(module), understudy, (cls, part, implementation)
         self.__func__ = _function(cls, part, implementation)
 
     @classmethod
-    def install(cls, module: nn.Module, part: Part, implementation: Implementation | None) -> None:
+    def install(cls, module: nn.Module, part: Forward, implementation: Implementation | None) -> None:
         vars(module).pop("forward", None)
         module.forward = cls(module, copy.copy(module), type(module), part, implementation)
 
@@ -62,7 +62,7 @@ class PatchedForward:
 
 
 @functools.cache
-def _function(cls: type[nn.Module], part: Part, implementation: Implementation | None) -> Callable[..., Any]:
+def _function(cls: type[nn.Module], part: Forward, implementation: Implementation | None) -> Callable[..., Any]:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return part(self, implementation, *args, **kwargs)
 

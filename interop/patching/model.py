@@ -2,31 +2,38 @@
 
 import dataclasses
 import logging
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from interop.nn.layers import linear_obstacle
 from interop.patching import causal_lm, layers
-from interop.patching.forward import Part, PatchedForward
+from interop.patching.forward import Forward, PatchedForward
 from pallas_kernels import Implementation
+from pallas_kernels.internal import require_implementation
 
 _logger = logging.getLogger("interop")
 
-_PARTS = {"rms_norm": "RMSNorm", "rope": "Attention", "mlp": "MLP", "loss": "ForCausalLM"}
+
+class _Part(NamedTuple):
+    class_suffix: str
+    forward: Forward
+    obstacle: Callable[[Any], str | None]
+
+
+_PARTS = {
+    "rms_norm": _Part("RMSNorm", layers.norm, layers.norm_obstacle),
+    "rope": _Part("Attention", layers.attention, layers.attention_obstacle),
+    "mlp": _Part("MLP", layers.mlp, layers.mlp_obstacle),
+    "loss": _Part("ForCausalLM", causal_lm.forward, causal_lm.obstacle),
+}
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
 # Exact classes only: a subclass may compute something else.
 _KNOWN_CLASSES = {
-    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{suffix}": part
+    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part.class_suffix}"
     for family in _FAMILIES
-    for part, suffix in _PARTS.items()
-}
-_OBSTACLES = {
-    "rms_norm": layers.norm_obstacle,
-    "rope": layers.attention_obstacle,
-    "mlp": layers.mlp_obstacle,
-    "loss": causal_lm.obstacle,
+    for part in _PARTS.values()
 }
 
 
@@ -84,24 +91,18 @@ def patch_model(
         raise ValueError(f"parts holds {unknown}; choose from {list(_PARTS)}.")
     if tiled_mlp and "mlp" not in parts:
         raise ValueError(f"tiled_mlp=True has no effect with {parts=}; add 'mlp' to them.")
-    if implementation not in (None, "mosaic", "xla"):
-        raise ValueError(f"implementation={implementation!r} is unknown; pass 'mosaic', 'xla' or None.")
+    require_implementation(implementation)
 
     report = PatchReport({}, {})
-    forwards: dict[str, Part] = {
-        "rms_norm": layers.norm,
-        "rope": layers.attention,
-        "mlp": layers.tiled_mlp if tiled_mlp else layers.mlp,
-        "loss": causal_lm.forward,
-    }
     for name, module in hf_model.named_modules():
-        part = _KNOWN_CLASSES.get(layers.class_path(module)) or _resembled_part(module)
+        part = _resembled_part(module)
         if part is None or part not in parts:
             continue
         if obstacle := _obstacle(module, part):
             report.skipped[name] = obstacle
             continue
-        PatchedForward.install(module, forwards[part], implementation)
+        forward = layers.tiled_mlp if tiled_mlp and part == "mlp" else _PARTS[part].forward
+        PatchedForward.install(module, forward, implementation)
         report.patched[name] = part
         for child in ("gate_proj", "up_proj", "down_proj") if part == "mlp" else ():
             if obstacle := linear_obstacle(getattr(module, child)):
@@ -115,7 +116,7 @@ def patch_model(
 
 def _resembled_part(module: nn.Module) -> str | None:
     names = [cls.__name__ for cls in type(module).__mro__]
-    return next((part for part, suffix in _PARTS.items() if any(name.endswith(suffix) for name in names)), None)
+    return next((key for key, part in _PARTS.items() if any(name.endswith(part.class_suffix) for name in names)), None)
 
 
 def _obstacle(module: Any, part: str) -> str | None:
@@ -128,4 +129,4 @@ def _obstacle(module: Any, part: str) -> str | None:
     for parameter in module.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 4:
             return f"its weights are {parameter.dtype}"
-    return _OBSTACLES[part](module)
+    return _PARTS[part].obstacle(module)

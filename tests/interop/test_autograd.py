@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.ad_checkpoint import checkpoint_name
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from interop import torch_function
-from interop.bridge import exchange, programs
+from interop.bridge import exchange, programs, residuals
 
 
 def jax_layer(x, weight):
@@ -63,6 +64,7 @@ def test_an_unused_output_with_an_infinite_derivative_spoils_no_gradient(device)
     assert x.grad.tolist() == [2, 2, 2]
 
 
+@pytest.mark.quick
 def test_cotangents_that_are_sparse_or_not_stored(randn, device):
     double, table, ids = torch_function(lambda x: 2 * x), randn(3, 2), torch.tensor([1], device=device)
     assert not gradients(torch.sgn(double(table)), table)[0].any()
@@ -300,7 +302,30 @@ def test_misuse_names_the_remedy(randn):
         layer(1.0, 2.0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("fn", "kept"), [(lambda x, y: 2 * x, 1), (lambda x, y: jnp.ones(2), 2)])
 def test_a_program_keeps_an_argument_through_which_to_wait_for_pytorch(fn, kept):
     lowered = programs._jit(lambda arrays: fn(*arrays), "program").lower([jnp.ones(2)] * 2)
     assert len(jax.tree.leaves(lowered.compile().input_shardings)) == kept
+
+
+VIEWS = {
+    "reshape": lambda x: x.reshape(6),
+    "squeeze": lambda x: x.squeeze(0),
+    "broadcast_in_dim": lambda x: x[None],
+    "copy": jnp.copy,
+    "stop_gradient": jax.lax.stop_gradient,
+    "name": lambda x: checkpoint_name(x, "kept"),
+    "transpose": lambda x: x.T,
+    "jit": jax.jit(lambda x: x.mT),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("primitive", VIEWS)
+def test_jax_still_names_its_views_as_the_bridge_expects(primitive):
+    """Were one renamed, every weight that passes through it would be saved as a copy, with no other sign."""
+    jaxpr = jax.make_jaxpr(VIEWS[primitive])(x := jnp.arange(6.0).reshape(1, 2, 3)).jaxpr
+    (view,), own = residuals.find_views(jaxpr, 0)
+    assert ([equation.primitive.name for equation in jaxpr.eqns], own) == ([primitive], [])
+    assert np.array_equal(view.of(x), VIEWS[primitive](x))

@@ -161,6 +161,7 @@ def test_tensors_that_cannot_cross_name_the_remedy(make, message):
         to_jax(make())
 
 
+@pytest.mark.quick
 def test_a_tensor_whose_memory_was_freed_is_refused(device):
     whole = numbers(device)
     views = whole, whole[1:]

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import flax_modules
 from interop import reference, to_jax, to_torch, torch_function
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
 METHODS = {
@@ -23,13 +24,13 @@ METHODS = {
     [
         ("RMSNorm", (12,), {"offset": 1.0, "casting_mode": "gemma"}, "call"),
         ("Linear", (12, 7), {}, "call"),
-        ("TiledLinear", (12, 7), {"num_shards": 3}, "call"),
-        ("GatedMLP", (12, 20), {"activation": "gelu_tanh"}, "call"),
-        ("MLP", (12, 20), {"activation": "relu2"}, "call"),
+        slow("TiledLinear", (12, 7), {"num_shards": 3}, "call"),
+        slow("GatedMLP", (12, 20), {"activation": "gelu_tanh"}, "call"),
+        slow("MLP", (12, 20), {"activation": "relu2"}, "call"),
         ("Embedding", (33, 12), {}, "lookup"),
-        ("Embedding", (33, 12), {}, "attend"),
-        ("Embedding", (33, 12), {}, "loss"),
-        ("LMHead", (33, 12), {}, "call"),
+        slow("Embedding", (33, 12), {}, "attend"),
+        slow("Embedding", (33, 12), {}, "loss"),
+        slow("LMHead", (33, 12), {}, "call"),
         ("LMHead", (33, 12), {}, "loss"),
     ],
 )

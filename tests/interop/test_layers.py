@@ -8,7 +8,10 @@ from torch.testing import assert_close
 
 import interop
 from interop import reference
+from interop.nn.buckets import bucket
+from interop.nn.layers import is_intercepted
 from interop.parity import check as parity
+from tests.support.sweeps import sweep
 
 MLPS = [
     (interop.SwiGLUMLP, "silu", "silu", {}),
@@ -61,7 +64,7 @@ def test_a_bfloat16_parameter_stays_bfloat16(recording, randn):
         assert_close(weight.grad, x.detach().sum(0).expand(16, 8))
 
 
-@pytest.mark.parametrize(("layer", "named", "activation", "options"), MLPS)
+@pytest.mark.parametrize(("layer", "named", "activation", "options"), sweep(MLPS, default=[MLPS[1], MLPS[3]]))
 @pytest.mark.cpu
 def test_mlps(layer, named, activation, options, randn):
     bias = activation == "silu"
@@ -70,7 +73,7 @@ def test_mlps(layer, named, activation, options, randn):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("layer", "named", "activation", "options"), MLPS)
+@pytest.mark.parametrize(("layer", "named", "activation", "options"), sweep(MLPS, default=[MLPS[1], MLPS[3]]))
 def test_a_wrapped_or_hooked_projection_is_called(layer, named, activation, options, randn):
     ours, theirs = layer(config(named), **options), reference.GatedMLP(16, 44, activation=activation)
     for mlp in ours, theirs:
@@ -81,9 +84,19 @@ def test_a_wrapped_or_hooked_projection_is_called(layer, named, activation, opti
     assert_same_layer(ours, theirs, randn(2, 7, 16, scale=3))
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_every_kind_of_hook_is_seen(kind):
+    """PyTorch has no public way to ask for a module's hooks."""
+    linear = nn.Linear(1, 1)
+    with getattr(linear, f"register_{kind}_hook")(print):
+        assert is_intercepted(linear)
+    assert not is_intercepted(linear)
+
+
 @pytest.mark.cpu
 def test_an_mlp_saves_its_own_weights_and_no_copies(randn, device):
-    mlp, x, saved = interop.TiledSwiGLUMLP(config(), num_shards=2).to(device), randn(2, 7, 16), []
+    mlp, x, saved = interop.TiledSwiGLUMLP(config(), num_shards=2).to(device), randn(2, bucket(7), 16), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         mlp(x)
     assert sorted(t.data_ptr() for t in saved if t.numel()) == sorted(

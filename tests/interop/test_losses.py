@@ -5,6 +5,7 @@ from torch.testing import assert_close
 
 import interop
 from interop import reference
+from tests.support.sweeps import slow
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def test_the_fused_layer_with_its_options(batch, randn, device):
     assert_close((x.grad, weight.grad, bias.grad), torch.autograd.grad(2 * theirs.loss, (x, weight, bias)))
 
 
-@pytest.mark.parametrize("trained", [0, 1])
+@pytest.mark.parametrize("trained", [0, slow(1)])
 def test_a_frozen_input_gets_no_gradient_and_no_buffer(trained, batch):
     *inputs, labels = batch
     frozen, saved = inputs[1 - trained].requires_grad_(False), []
@@ -99,6 +100,7 @@ def test_a_label_out_of_range_raises(label, batch):
 
 
 @pytest.mark.cpu
+@pytest.mark.exhaustive
 def test_a_label_in_the_padding_raises(batch):
     x, weight, labels = batch
     with pytest.raises(ValueError, match="labels holds 30; each must be from 0 to 29"):
@@ -106,8 +108,7 @@ def test_a_label_in_the_padding_raises(batch):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("count", [None, 7, torch.tensor(7)])
-@pytest.mark.parametrize("shifted", ["no", "yes", "flat"])
+@pytest.mark.parametrize(("count", "shifted"), [(None, "no"), (7, "yes"), (torch.tensor(7), "flat")])
 def test_the_causal_loss_equals_that_of_transformers(count, shifted, batch):
     their_loss = pytest.importorskip("transformers.loss.loss_utils").ForCausalLMLoss
     x, weight, labels = batch

@@ -8,12 +8,13 @@ from torch.testing import assert_close
 import interop
 from interop import patch_model
 from tests.interop.models import FAMILIES, assert_same_step, bridged_calls, inputs, patched_copy, step, tiny
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.ecosystem
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sweep(FAMILIES, default=["llama", "gemma2"]))
 def test_loss_and_every_gradient_match(family):
     plain = tiny(family)
     model, report = patched_copy(plain)
@@ -66,10 +67,12 @@ class TestOnLlama:
         model.gradient_checkpointing_enable()
         assert_same_step(model, plain)
 
+    @pytest.mark.exhaustive
     def test_autocast(self, plain):
         with torch.autocast("cpu", dtype=torch.bfloat16):
             assert_same_step(patched_copy(plain)[0], plain, tolerance=0.1)
 
+    @pytest.mark.exhaustive
     def test_torch_compile(self):
         plain = tiny(num_hidden_layers=1)
         model, _ = patched_copy(plain)

@@ -6,7 +6,6 @@ import torch
 
 import pallas_kernels
 from interop import __main__ as command
-from interop import reference
 from interop.parity.table import lora, nvfp4, rows, run
 
 load_columns = functools.cache(run.load_columns)
@@ -18,12 +17,25 @@ WITHOUT_PEER = {
 WITHOUT_PEER |= dict.fromkeys((*nvfp4.OPS, *lora.OPS), frozenset({"transformers", "Liger"}))
 # Each op's plainest and fullest rows also run in float16 and on a GPU. `python -m interop` runs them all everywhere.
 KEY_LABELS = ("default", "options together", "num_shards=4")
+# One row of each kind of op, and each dtype, is in `make test`.
+QUICK_ROWS = {
+    ("rms_norm", "default", torch.float16),
+    ("add_rms_norm", "residual=None", torch.bfloat16),
+    ("apply_rotary_pos_emb", "default", torch.float32),
+    ("rope_tables", "longrope scaling", torch.float32),
+    ("dot_product_attention", "options together", torch.bfloat16),
+    ("gated_mlp", "default", torch.bfloat16),
+    ("fused_linear_cross_entropy", "options together", torch.bfloat16),
+    ("lora_linear", "default", torch.float16),
+    ("nvfp4_linear", "default", torch.bfloat16),
+}
 CASES = [
     pytest.param(
         row,
         dtype,
         id=f"{row.op}-{row.label}-{dtype}",
-        marks=() if dtype == torch.bfloat16 and row.label in KEY_LABELS else pytest.mark.cpu,
+        marks=[pytest.mark.cpu] * (dtype != torch.bfloat16 or row.label not in KEY_LABELS)
+        + [pytest.mark.exhaustive] * ((row.op, row.label, dtype) not in QUICK_ROWS),
     )
     for row in rows.ROWS
     for dtype in (torch.float32, torch.bfloat16, torch.float16)
@@ -41,17 +53,20 @@ def test_row(row, dtype, device):
         assert outcome.errors.keys() == columns.keys() - WITHOUT_PEER.get(row.op, set())
 
 
-def test_every_op_and_option_has_a_row_and_a_reference():
+def test_every_option_of_every_public_op_has_a_row():
+    """tests/test_catalogue.py holds the table's ops to the catalogue's."""
     # These need a mesh, or only forward to an op whose rows cover them.
     elsewhere = {"implementation", "vocab_axis", "data_axis", "options", "fn", "params"}
     forwarding = {"add_rms_norm", "apply_rotary_pos_emb", "tiled_gated_mlp", "causal_lm_loss"}
-    ops = [name for name in pallas_kernels.__all__ if name in reference.__all__ and name.islower()]
-    assert set(ops) == {row.op for row in rows.ROWS}
-    for op in set(ops) - forwarding:
+    for op in {name for name in pallas_kernels.__all__ if name.islower()} - forwarding:
         covered = {
             name for row in rows.ROWS if row.op == op for name in (*row.options, *row.tensors(torch.float32, "cpu"))
         }
         assert set(inspect.signature(getattr(pallas_kernels, op)).parameters) - elsewhere <= covered, op
+
+
+def test_the_quick_rows_exist():
+    assert {(op, label) for op, label, _ in QUICK_ROWS} <= {(row.op, row.label) for row in rows.ROWS}
 
 
 @pytest.mark.cpu

@@ -1,6 +1,5 @@
 """Each op on Liger's kernels. A function takes only the options that Liger has."""
 
-import types
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from liger_kernel.transformers import LigerGEGLUMLP, LigerSwiGLUMLP, LigerTiledG
 from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
 from torch import Tensor
 
-from interop.parity.table.projections import projection_weights
+from interop.parity.table.projections import mlp_as_layer
 
 _LOSS_OPTIONS = {
     *("ignore_index", "lse_square_scale", "label_smoothing", "reduction", "softcap"),
@@ -22,7 +21,8 @@ def rms_norm(
     return functional.liger_rms_norm(x, weight, eps, offset, casting_mode, in_place=False)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, offset: float = 0.0, casting_mode: str = "llama") -> Any:
+def add_rms_norm(x: Tensor, residual: Any, weight: Tensor, offset: float = 0.0, casting_mode: str = "llama") -> Any:
+    residual = torch.zeros_like(x) if residual is None else residual
     return functional.liger_fused_add_rms_norm(x, residual, weight, 1e-6, offset, casting_mode, in_place=False)
 
 
@@ -100,10 +100,7 @@ def _mlp(
 ) -> Any:
     if activation not in classes or "up_bias" in tensors:
         return NotImplemented
-    weights = projection_weights(tensors, x.dtype, kernel_layout)
-    intermediate, hidden = weights["gate_proj.weight"].shape
-    name = "silu" if activation == "silu" else "gelu_pytorch_tanh"
-    config = types.SimpleNamespace(hidden_size=hidden, intermediate_size=intermediate, hidden_act=name)
+    config, weights = mlp_as_layer(tensors, x.dtype, activation, kernel_layout)
     layer = classes[activation](config, **settings)
     # Not functional_call: the tiled layers read their weights again in the backward pass.
     for path, weight in weights.items():

@@ -1,16 +1,24 @@
-"""Names an MLP's kernels as the peers' layers do."""
+"""Describes an MLP as the peers' layers want it."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from pallas_kernels.internal import TRANSFORMERS_ACTIVATIONS
 
-def projection_weights(tensors: Mapping[str, Tensor], dtype: torch.dtype, kernel_layout: str) -> dict[str, Tensor]:
-    """Turns `gate_kernel`, `up_bias` and the like into `gate_proj.weight` and `up_proj.bias`."""
-    weights = {}
-    for name, tensor in tensors.items():
-        projection, kind = name.split("_")
-        ordered = tensor.t() if kernel_layout == "IO" else tensor
-        weights[f"{projection}_proj.{'weight' if kind == 'kernel' else kind}"] = ordered.to(dtype)
-    return weights
+
+def mlp_as_layer(
+    tensors: Mapping[str, Tensor], dtype: torch.dtype, activation: str, kernel_layout: str
+) -> tuple[SimpleNamespace, dict[str, Tensor]]:
+    """A config, and `gate_kernel`, `up_bias` and the like as `gate_proj.weight` and `up_proj.bias`."""
+    weights = {
+        name.replace("_", "_proj.").replace("kernel", "weight"): (t.t() if kernel_layout == "IO" else t).to(dtype)
+        for name, t in tensors.items()
+    }
+    config = SimpleNamespace(mlp_bias="up_bias" in tensors)
+    config.intermediate_size, config.hidden_size = weights["gate_proj.weight"].shape
+    name = next(theirs for theirs, ours in TRANSFORMERS_ACTIVATIONS.items() if ours == activation)
+    config.hidden_act = config.hidden_activation = name
+    return config, weights

@@ -18,7 +18,8 @@ CONSTANTS = frozenset(
     {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids", "segment_ids"}
 )
 
-Draw = Callable[..., Tensor]
+Normal = Callable[..., Tensor]
+Draw = Callable[[Normal, tuple[str, ...], Mapping[str, Any]], dict[str, Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +29,16 @@ class Row:
     Attributes:
       op: The name in `pallas_kernels` and in `interop.reference`.
       label: Says what sets the row apart.
-      draw: Makes the tensor arguments, in float32, from a function `normal(*shape)`.
+      draw: Makes the tensor arguments, in float32, from a function `normal(*shape)`, `extras` and `options`.
+      extras: What `draw` should add or change.
       options: The other arguments.
       float32: Tensors that stay in float32 whatever the row's dtype.
     """
 
     op: str
     label: str
-    draw: Callable[[Draw], dict[str, Tensor]]
+    draw: Draw
+    extras: tuple[str, ...]
     options: Mapping[str, Any]
     float32: tuple[str, ...] = ()
 
@@ -45,40 +48,30 @@ class Row:
 
     def tensors(self, dtype: torch.dtype, device: torch.device | str) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
-        drawn = self.draw(lambda *shape: torch.randn(shape, generator=generator))
+        drawn = self.draw(lambda *shape: torch.randn(shape, generator=generator), self.extras, self.options)
         kept = CONSTANTS | set(self.float32)
         return {name: tensor.to(device, tensor.dtype if name in kept else dtype) for name, tensor in drawn.items()}
 
 
-def _row(
-    op: str,
-    draw: Callable[..., dict[str, Tensor]],
-    *extras: str,
-    label: str = "",
-    float32: tuple[str, ...] = (),
-    **options: Any,
-) -> Row:
-    """`extras` names what `draw` should add or change."""
+def _row(op: str, draw: Draw, *extras: str, label: str = "", float32: tuple[str, ...] = (), **options: Any) -> Row:
     words = [*extras, *(f"float32 {name}" for name in float32), *(f"{name}={value}" for name, value in options.items())]
-    return Row(
-        op, label or ", ".join(words) or "default", lambda normal: draw(normal, extras, options), options, float32
-    )
+    return Row(op, label or ", ".join(words) or "default", draw, extras, options, float32)
 
 
-def _norm(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _norm(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     x = normal(*TOKENS, HIDDEN) * normal(*TOKENS, 1).mul(0.5).exp()
     return {"x": x} if "no weight" in extras else {"x": x, "weight": 1 + normal(HIDDEN) / 2}
 
 
-def _add_norm(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _add_norm(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return _norm(normal, extras, options) | {"residual": normal(*TOKENS, HIDDEN)}
 
 
-def _positions(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _positions(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"positions": torch.arange(TOKENS[1]) + torch.tensor([[0], [29]])}
 
 
-def _rotary(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _rotary(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     positions = _positions(normal, extras, options)["positions"]
     cos, sin = reference.rope_tables(
         positions if "batched tables" in extras else positions[:1], options.get("rotary_dim", HEAD)
@@ -89,33 +82,33 @@ def _rotary(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -
     return {"q": q, "k": k, "cos": cos, "sin": sin}
 
 
-def _rope(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _rope(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = _rotary(normal, extras, {**options, "unsqueeze_dim": options.get("head_axis", 2)})
     return {"x": drawn["q"], "cos": drawn["cos"], "sin": drawn["sin"]}
 
 
-def _attention(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _attention(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = {"query": 2 * normal(*TOKENS, 4, HEAD), "key": normal(*TOKENS, 2, HEAD), "value": normal(*TOKENS, 2, HEAD)}
     # Documents of about 15 tokens, after some padding.
     optional = {"segment_ids": (normal(*TOKENS) > 1.5).cumsum(-1) - 1, "sinks": 2 * normal(4)}
     return drawn | {name: tensor for name, tensor in optional.items() if name in extras}
 
 
-def _gate(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _gate(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"gate": 2 * normal(*TOKENS, INTERMEDIATE), "up": normal(*TOKENS, INTERMEDIATE)}
 
 
-def _kernel(normal: Draw, inputs: int, outputs: int, options: Mapping[str, Any]) -> Tensor:
+def _kernel(normal: Normal, inputs: int, outputs: int, options: Mapping[str, Any]) -> Tensor:
     kernel = normal(inputs, outputs) / inputs**0.5
     return kernel.T.contiguous() if options.get("kernel_layout") == "OI" else kernel
 
 
-def _down(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _down(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = _gate(normal, extras, options) | {"kernel": _kernel(normal, INTERMEDIATE, HIDDEN, options)}
     return drawn | {"bias": normal(HIDDEN)} if "bias" in extras else drawn
 
 
-def _mlp(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _mlp(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = {"x": normal(*TOKENS, HIDDEN)}
     for name, inputs, outputs in (
         ("gate", HIDDEN, INTERMEDIATE),
@@ -128,21 +121,21 @@ def _mlp(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> d
     return drawn
 
 
-def _linear(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _linear(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"x": normal(*TOKENS, HIDDEN), "kernel": _kernel(normal, HIDDEN, INTERMEDIATE, options)}
 
 
-def _wide(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _wide(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"x": normal(*TOKENS, INTERMEDIATE) * normal(*TOKENS, 1).exp()}
 
 
-def _quantized_linear(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _quantized_linear(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     optional = {"bias": normal(HIDDEN), "pre_quant_scale": 1 + normal(INTERMEDIATE) / 4}
     drawn = _wide(normal, extras, options) | {"weight": normal(HIDDEN, INTERMEDIATE) / INTERMEDIATE**0.5}
     return drawn | {name: tensor for name, tensor in optional.items() if name in extras}
 
 
-def _fused(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _fused(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     x, weight = normal(*TOKENS, HIDDEN), normal(VOCABULARY, HIDDEN) / HIDDEN**0.5
     labels, rivals = normal(2, *TOKENS, options.get("vocab_size", VOCABULARY)).argmax(-1)
     if options.get("return_token_accuracy") or options.get("return_predicted_tokens"):
@@ -162,19 +155,19 @@ def _fused(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) ->
     }
 
 
-def _logits(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _logits(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = _fused(normal, extras, options)
     return {"logits": drawn.pop("x") @ drawn.pop("weight").T, **drawn}
 
 
-def _causal(normal: Draw, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+def _causal(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     drawn = _fused(normal, extras, options)
     if "shift_labels" in extras:
         drawn["shift_labels"] = drawn["labels"].flip(0)
     return {"hidden_states": drawn.pop("x"), **drawn}
 
 
-def _loss_rows(op: str, draw: Callable[..., dict[str, Tensor]], *extras: str) -> list[Row]:
+def _loss_rows(op: str, draw: Draw, *extras: str) -> list[Row]:
     shaping: dict[str, Any] = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "softcap": 8.0}
     reports: dict[str, Any] = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
     return [
@@ -213,6 +206,7 @@ ROWS = [
     _row("rms_norm", _norm, float32=("weight",)),
     _row("add_rms_norm", _add_norm),
     _row("add_rms_norm", _add_norm, casting_mode="gemma", offset=1.0),
+    _row("add_rms_norm", _norm, residual=None),
     _row("rope", _rope),
     _row("rope", _rope, "batched tables", head_axis=1),
     _row("rope", _rope, rotary_dim=20),
@@ -242,7 +236,7 @@ ROWS = [
     _row("gated_mlp", _mlp, activation="gelu_tanh"),
     _row("gated_mlp", _mlp, activation="gelu_exact"),
     _row("gated_mlp", _mlp, "biases", kernel_layout="OI"),
-    _row("gated_mlp", _mlp, save_product=True),
+    _row("gated_mlp", _mlp, save_product=False),
     _row("gated_mlp", _mlp, label="float32 kernels", float32=_KERNELS),
     _row("tiled_gated_mlp", _mlp, num_shards=4),
     _row("tiled_gated_mlp", _mlp, activation="gelu_tanh", kernel_layout="OI"),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from transformers import Gemma2Config, LlamaConfig
+from transformers import LlamaConfig
 from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.loss.loss_utils import ForCausalLMLoss, fixed_cross_entropy
@@ -15,9 +15,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.gpt_neox import modeling_gpt_neox
 from transformers.models.llama import modeling_llama
 
-from interop.parity.table.projections import projection_weights
-
-_ACTIVATIONS = {"silu": "silu", "gelu_tanh": "gelu_pytorch_tanh", "gelu_exact": "gelu"}
+from interop.parity.table.projections import mlp_as_layer
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, casting_mode: str = "llama") -> Any:
@@ -27,8 +25,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, 
     return functional_call(layers[casting_mode, offset](len(weight), eps), {"weight": weight}, x)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, offset: float = 0.0, casting_mode: str = "llama") -> Any:
-    total = x + residual
+def add_rms_norm(x: Tensor, residual: Any, weight: Tensor, offset: float = 0.0, casting_mode: str = "llama") -> Any:
+    total = x if residual is None else x + residual
     return rms_norm(total, weight, offset=offset, casting_mode=casting_mode), total
 
 
@@ -71,16 +69,9 @@ def relu2(x: Tensor) -> Tensor:
 
 
 def gated_mlp(x: Tensor, activation: str = "silu", kernel_layout: str = "IO", **tensors: Tensor) -> Tensor:
-    weights = projection_weights(tensors, x.dtype, kernel_layout)
-    intermediate, hidden = weights["gate_proj.weight"].shape
-    sizes = {"hidden_size": hidden, "intermediate_size": intermediate}
+    config, weights = mlp_as_layer(tensors, x.dtype, activation, kernel_layout)
     with torch.device("meta"):
-        if activation == "gelu_tanh":
-            layer = modeling_gemma2.Gemma2MLP(Gemma2Config(**sizes))
-        else:
-            layer = modeling_llama.LlamaMLP(
-                LlamaConfig(**sizes, hidden_act=_ACTIVATIONS[activation], mlp_bias="up_bias" in tensors)
-            )
+        layer = (modeling_gemma2.Gemma2MLP if activation == "gelu_tanh" else modeling_llama.LlamaMLP)(config)
     return functional_call(layer, weights, x, strict=True)
 
 
