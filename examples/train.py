@@ -23,7 +23,6 @@ from examples.export import export
 from examples.loading import load
 from examples.reporting import Report
 from examples.resuming import Checkpoints
-from examples.text import batch_at
 
 
 # cuBLAS is as fast on these products, and XLA then has none of its own to tune while compiling.
