@@ -19,6 +19,9 @@ from pallas_kernels.ops.nvfp4.array import Nvfp4Array, dequantize_nvfp4
 from pallas_kernels.ops.nvfp4.calibration import nvfp4_global_scale
 from pallas_kernels.ops.nvfp4.linear import nvfp4_linear
 from pallas_kernels.ops.nvfp4.quantize import quantize_nvfp4, relu2_quantize_nvfp4
+from pallas_kernels.ops.post_training.fused_grpo import fused_linear_grpo_loss
+from pallas_kernels.ops.post_training.grpo import grpo_loss
+from pallas_kernels.ops.post_training.preference import cpo_loss, dpo_loss, kto_loss, orpo_loss, simpo_loss
 from pallas_kernels.ops.rope import apply_rotary_pos_emb, rope
 from pallas_kernels.ops.rope_angles import rope_tables
 from pallas_kernels.ops.tiling.tokenwise import tiled
@@ -31,23 +34,30 @@ __all__ = [
     "add_rms_norm",
     "apply_rotary_pos_emb",
     "causal_lm_loss",
+    "cpo_loss",
     "cross_entropy",
     "dequantize_nvfp4",
     "dot_product_attention",
+    "dpo_loss",
     "fused_linear_cross_entropy",
     "fused_linear_distillation_loss",
+    "fused_linear_grpo_loss",
     "gated_mlp",
     "geglu",
+    "grpo_loss",
+    "kto_loss",
     "lora_gated_mlp",
     "lora_linear",
     "nvfp4_global_scale",
     "nvfp4_linear",
+    "orpo_loss",
     "quantize_nvfp4",
     "relu2",
     "relu2_quantize_nvfp4",
     "rms_norm",
     "rope",
     "rope_tables",
+    "simpo_loss",
     "swiglu",
     "swiglu_linear",
     "tiled",

@@ -1,0 +1,1 @@
+"""The losses of preference tuning and reinforcement learning, from log-probabilities."""
