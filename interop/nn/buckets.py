@@ -28,7 +28,11 @@ def bucket(tokens: int) -> int:
 
 
 def tokenwise(
-    jax_fn: Callable[..., Any], *, feature_axes: int = 1, **fills: float | Callable[[dict[str, Any]], float]
+    jax_fn: Callable[..., Any],
+    *,
+    feature_axes: int = 1,
+    keep_sequences: bool = False,
+    **fills: float | Callable[[dict[str, Any]], float],
 ) -> Callable[..., Any]:
     """`torch_function` for an op that treats each token alone, padded to a bucket of tokens.
 
@@ -38,32 +42,36 @@ def tokenwise(
     Args:
       jax_fn: Its first argument has the tokens' axes, and then `feature_axes` others.
       feature_axes: See above.
-      **fills: For each argument that starts with the tokens' axes, what to pad it with, or a function from the call's
-        arguments to that.
+      keep_sequences: Pad each sequence, and do not join them. So does an argument with a value for each one.
+      **fills: For each argument that may start with the tokens' axes, what to pad it with, or a function from the
+        call's arguments to that.
     """
     bridged, signature = torch_function(jax_fn), inspect.signature(jax_fn)
     first = next(iter(signature.parameters))
 
     def bucketed(*args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get(first)
-        tokens = x.shape[:-feature_axes] if _is_dense(x) else ()
+        tokens = x.shape[: max(x.ndim - feature_axes, 0)] if _is_dense(x) else ()
         count = math.prod(tokens)
         if bucket(count) == count:
             return bridged(*args, **kwargs)
-        call = signature.bind(*args, **kwargs)
+        call, last = signature.bind(*args, **kwargs), len(tokens) - 1
         given = {name: value for name in fills if (value := call.arguments.get(name)) is not None}
+        per_token = {name: v for name, v in given.items() if _is_dense(v) and v.shape[: last + 1] == tokens}
+        others = {getattr(value, "shape", ()) for name, value in given.items() if name not in per_token} - {()}
         # Arguments that do not fit go to the op as they came, so that its error shows the caller's own shapes.
-        if all(_is_dense(value) and value.shape[: len(tokens)] == tokens for value in given.values()):
-            # As one sequence, so that it shares its program with a sequence that needs no padding.
-            last = len(tokens) - 1
-            for name, value in given.items():
-                rows, fill = value.reshape(*[1] * last, count, *value.shape[last + 1 :]), fills[name]
+        if others <= {tokens[:-1], (*tokens[:-1], 1)}:
+            # Joined into one sequence, they share a program with a sequence that needs no padding.
+            shape = tokens if keep_sequences or others else (*[1] * last, count)
+            for name, value in per_token.items():
+                rows, fill = value.reshape(*shape, *value.shape[last + 1 :]), fills[name]
                 call.arguments[name] = padded(rows, last, fill(call.arguments) if callable(fill) else fill)
+
+            def cut(out: Tensor) -> Tensor:
+                return out.narrow(last, 0, shape[-1]).contiguous().view(*tokens, *out.shape[last + 1 :])
+
             with contextlib.suppress(ValueError):
-                results = bridged(*call.args, **call.kwargs)
-                return jax.tree.map(
-                    lambda out: out.flatten(0, last)[:count].unflatten(0, tokens) if out.ndim else out, results
-                )
+                return jax.tree.map(lambda out: cut(out) if out.ndim else out, bridged(*call.args, **call.kwargs))
         return bridged(*args, **kwargs)
 
     return torch.compiler.disable(functools.wraps(bridged)(bucketed))

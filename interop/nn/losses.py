@@ -16,10 +16,10 @@ from interop.bridge.autograd import autocast
 from interop.nn.buckets import tokenwise
 from pallas_kernels.internal import require_choice
 
-_IGNORED_TOKENS: dict[str, Any] = {"labels": lambda arguments: arguments.get("ignore_index", -100), "token_weights": 0}
-_cross_entropy = tokenwise(pallas_kernels.cross_entropy, logits=0, **_IGNORED_TOKENS)
+IGNORED_LABELS: dict[str, Any] = {"labels": lambda arguments: arguments.get("ignore_index", -100)}
+_cross_entropy = tokenwise(pallas_kernels.cross_entropy, logits=0, token_weights=0, **IGNORED_LABELS)
 _fused_linear_cross_entropy = tokenwise(
-    pallas_kernels.fused_linear_cross_entropy, x=0, adapter_ids=0, **_IGNORED_TOKENS
+    pallas_kernels.fused_linear_cross_entropy, x=0, adapter_ids=0, token_weights=0, **IGNORED_LABELS
 )
 
 _CONSTANT_TENSORS = ("ce_weight", "token_weights")
@@ -30,15 +30,15 @@ _FUSED_OPTIONS = frozenset(list(inspect.signature(pallas_kernels.fused_linear_cr
 @torch.compiler.disable
 def cross_entropy(logits: Tensor, labels: Tensor, **options: Any) -> Any:
     """`pallas_kernels.cross_entropy`, with its options. The classes are the last axis of `logits`."""
-    with _checked_labels(labels, logits, -1, options) as labels:
-        return _for_torch(_cross_entropy(logits, labels, **_for_jax(options)))
+    with checked_labels(labels, logits, options, class_axis=-1) as labels:
+        return _for_torch(_cross_entropy(logits, labels, **for_jax(options)))
 
 
 @torch.compiler.disable
 def fused_linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Any:
     """`pallas_kernels.fused_linear_cross_entropy`, with its options. `weight` is that of an `nn.Linear`."""
-    with _checked_labels(labels, weight, -1 if options.get("weight_layout") == "HV" else 0, options) as labels:
-        return _for_torch(_fused_linear_cross_entropy(autocast(x), weight, labels, **_for_jax(options)))
+    with checked_labels(labels, weight, options) as labels:
+        return _for_torch(_fused_linear_cross_entropy(autocast(x), weight, labels, **for_jax(options)))
 
 
 def causal_lm_loss(
@@ -161,7 +161,7 @@ class FusedLinearCrossEntropyLoss(_Loss):
 
 
 @contextlib.contextmanager
-def _checked_labels(labels: Tensor, scores: Tensor, class_axis: int, options: dict[str, Any]) -> Iterator[Tensor]:
+def checked_labels(labels: Tensor, scores: Tensor, options: dict[str, Any], class_axis: int = 0) -> Iterator[Tensor]:
     """Gives `labels` as int32, and raises on the way out if one is no class.
 
     Under `jit` the op could only answer with NaN. Reading the verdict after the launch keeps the GPU busy meanwhile.
@@ -175,6 +175,7 @@ def _checked_labels(labels: Tensor, scores: Tensor, class_axis: int, options: di
     yield labels.int()
     if arrived is not None:
         arrived.synchronize()
+    class_axis = -1 if options.get("weight_layout") == "HV" else class_axis
     classes, ignore_index = options.get("vocab_size") or scores.shape[class_axis], options.get("ignore_index", -100)
     values = on_host.numpy()
     wrong = values[((values < 0) | (values >= classes)) & (values != ignore_index)]
@@ -182,7 +183,7 @@ def _checked_labels(labels: Tensor, scores: Tensor, class_axis: int, options: di
         raise ValueError(f"labels holds {wrong[0]}; each must be from 0 to {classes - 1}, or {ignore_index=}.")
 
 
-def _for_jax(options: dict[str, Any]) -> dict[str, Any]:
+def for_jax(options: dict[str, Any]) -> dict[str, Any]:
     def convert(name: str, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return exchange.JAX_DTYPES.get(value, value)

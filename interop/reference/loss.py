@@ -9,6 +9,8 @@ from torch.nn import functional
 from interop.reference.lora import lora_linear
 from interop.reference.precision import widened
 
+PRODUCT_OPTIONS = ("bias", "lora_a", "lora_b", "adapter_ids", "weight_layout")
+
 
 class CrossEntropyOutput(NamedTuple):
     loss: Tensor
@@ -16,6 +18,12 @@ class CrossEntropyOutput(NamedTuple):
     token_accuracy: Tensor | None = None
     predicted_tokens: Tensor | None = None
     logsumexp: Tensor | None = None
+
+
+class TokenStatistics(NamedTuple):
+    log_prob: Tensor
+    entropy: Tensor
+    logsumexp: Tensor
 
 
 def cross_entropy(
@@ -36,9 +44,7 @@ def cross_entropy(
     return_predicted_tokens: bool = False,
     return_logsumexp: bool = False,
 ) -> Any:
-    z = widened(logits[..., :vocab_size])
-    if softcap is not None:
-        z = softcap * torch.tanh(z / softcap)
+    z = transformed(logits[..., :vocab_size], softcap)
     kept = labels != ignore_index
     targets = labels.long().where(kept, 0)
     class_weights = z.new_ones(z.shape[-1]) if ce_weight is None else ce_weight.detach()[:vocab_size].to(z.dtype)
@@ -71,25 +77,48 @@ def cross_entropy(
     return CrossEntropyOutput(entropy + z_term, *(r if on else None for r, on in zip(reports, wanted, strict=True)))
 
 
-def fused_linear_cross_entropy(
+def head_logits(
     x: Tensor,
     weight: Tensor,
-    labels: Tensor,
-    *,
     bias: Tensor | None = None,
+    *,
     lora_a: Tensor | None = None,
     lora_b: Tensor | None = None,
     adapter_ids: Tensor | None = None,
     weight_layout: str = "VH",
-    **options: Any,
-) -> Any:
+) -> Tensor:
     """The product's operands are rounded to the dtype of `x`; the logits are not."""
     kernel = {"VH": weight.T, "HV": weight}[weight_layout]
     logits = widened(x) @ widened(kernel.to(x.dtype))
     if lora_a is not None and lora_b is not None:
         a, b, layout = lora_a.to(x.dtype), lora_b.to(x.dtype), {"VH": "OI", "HV": "IO"}[weight_layout]
         logits = logits + lora_linear(widened(x), None, a, b, adapter_ids=adapter_ids, kernel_layout=layout)
-    return cross_entropy(logits if bias is None else logits + bias, labels, **options)
+    return logits if bias is None else logits + bias
+
+
+def transformed(logits: Tensor, softcap: float | None, logit_scale: float = 1.0, temperature: float = 1.0) -> Tensor:
+    z = widened(logits) * logit_scale
+    return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
+
+
+def fused_linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Any:
+    z = _softmax_inputs(x, weight, options)
+    return cross_entropy(z, labels, **options)
+
+
+def token_statistics(x: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> TokenStatistics:
+    z, kept = _softmax_inputs(x, weight, options), labels != options.get("ignore_index", -100)
+    log_prob = -cross_entropy(z, labels, reduction="none", **options)
+    z = z[..., : options.get("vocab_size")]
+    entropy = -(z.softmax(-1) * z.log_softmax(-1)).sum(-1)
+    return TokenStatistics(log_prob, entropy.where(kept, 0), z.logsumexp(-1).where(kept, 0))
+
+
+def _softmax_inputs(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
+    """Takes the options that it reads out of `options`."""
+    head = {name: options.pop(name) for name in PRODUCT_OPTIONS if name in options}
+    shaping = options.pop("softcap", None), options.pop("logit_scale", 1.0), options.pop("temperature", 1.0)
+    return transformed(head_logits(x, weight, **head), *shaping)
 
 
 def causal_lm_loss(

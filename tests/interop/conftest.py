@@ -23,3 +23,14 @@ def randn(device):
         return (torch.randn(shape) * scale).to(device, dtype).requires_grad_()
 
     return make
+
+
+@pytest.fixture
+def crossings(monkeypatch):
+    """The tensors of each launch."""
+    exchange = pytest.importorskip("interop.bridge.exchange")
+    seen, import_tensors = [], exchange.import_tensors
+    monkeypatch.setattr(
+        exchange, "import_tensors", lambda tensors, s: seen.append(tensors) or import_tensors(tensors, s)
+    )
+    return seen

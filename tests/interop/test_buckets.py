@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import interop
 from interop import reference
-from interop.bridge import exchange, programs
+from interop.bridge import programs
 from interop.nn import buckets
 from interop.parity import check as parity
 from tests.support.sweeps import sweep
@@ -49,16 +49,6 @@ def call_of(name, tokens, randn, device):
     if "labels" in shapes:
         options = options | {"token_weights": torch.rand(tokens, device=device)}
     return (lambda *tensors: getattr(interop, name)(*tensors, **options)), inputs
-
-
-@pytest.fixture
-def crossings(monkeypatch):
-    """The tensors of each launch."""
-    seen, import_tensors = [], exchange.import_tensors
-    monkeypatch.setattr(
-        exchange, "import_tensors", lambda tensors, s: seen.append(tensors) or import_tensors(tensors, s)
-    )
-    return seen
 
 
 def test_buckets_are_few_and_close():
@@ -106,12 +96,13 @@ def test_every_form_of_rotary_table_is_padded(table, randn, device, crossings):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("ids", [(3,), (3, 5)])
-def test_adapter_ids_follow_their_tokens(ids, randn, device):
+def test_adapter_ids_follow_their_tokens(ids, randn, device, crossings):
     x, weight, a, b = randn(3, 5, 8), randn(9, 8), randn(2, 2, 8), randn(2, 9, 2)
     labels, ids = torch.randint(9, (3, 5), device=device), torch.randint(2, ids, device=device)
     merged = (weight + b @ a)[ids.view(3, -1).expand(3, 5)]
     expected = reference.cross_entropy(torch.einsum("bsh,bsvh->bsv", x, merged), labels)
     assert_close(interop.fused_linear_cross_entropy(x, weight, labels, lora_a=a, lora_b=b, adapter_ids=ids), expected)
+    assert crossings[0][0].shape == {1: (3, 8, 8), 2: (1, 16, 8)}[ids.ndim]
 
 
 def test_flattening_hides_no_mistake_and_errors_show_the_callers_shapes(randn):

@@ -6,7 +6,7 @@ import torch
 
 import pallas_kernels
 from interop import __main__ as command
-from interop.parity.table import lora, nvfp4, rows, run
+from interop.parity.table import lora, nvfp4, post_training, rows, run
 
 load_columns = functools.cache(run.load_columns)
 WITHOUT_PEER = {
@@ -14,7 +14,9 @@ WITHOUT_PEER = {
     "rope_tables": {"Liger"},
     "dot_product_attention": {"Liger"},
 }
-WITHOUT_PEER |= dict.fromkeys((*nvfp4.OPS, *lora.OPS), frozenset({"transformers", "Liger"}))
+# tests/post_training compares these with TRL and Liger.
+POST_TRAINING = (*post_training.OPS, "token_statistics", "fused_linear_grpo_loss", "fused_linear_distillation_loss")
+WITHOUT_PEER |= dict.fromkeys((*nvfp4.OPS, *lora.OPS, *POST_TRAINING), frozenset({"transformers", "Liger"}))
 # Each op's plainest and fullest rows also run in float16 and on a GPU. `python -m interop` runs them all everywhere.
 KEY_LABELS = ("default", "options together", "num_shards=4")
 # One row of each kind of op, and each dtype, is in `make test`.
@@ -26,6 +28,7 @@ QUICK_ROWS = {
     ("dot_product_attention", "options together", torch.bfloat16),
     ("gated_mlp", "default", torch.bfloat16),
     ("fused_linear_cross_entropy", "options together", torch.bfloat16),
+    ("grpo_loss", "GSPO", torch.float32),
     ("lora_linear", "default", torch.float16),
     ("nvfp4_linear", "default", torch.bfloat16),
 }
@@ -55,8 +58,8 @@ def test_row(row, dtype, device):
 
 def test_every_option_of_every_public_op_has_a_row():
     """tests/test_catalogue.py holds the table's ops to the catalogue's."""
-    # These need a mesh, or only forward to an op whose rows cover them.
-    elsewhere = {"implementation", "vocab_axis", "data_axis", "options", "fn", "params"}
+    # These need a mesh, have no counterpart in the reference, or only forward to an op whose rows cover them.
+    elsewhere = {"implementation", "return_metrics", "vocab_axis", "data_axis", "options", "fn", "params"}
     forwarding = {"add_rms_norm", "apply_rotary_pos_emb", "tiled_gated_mlp", "causal_lm_loss"}
     for op in {name for name in pallas_kernels.__all__ if name.islower()} - forwarding:
         covered = {

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from interop import reference
+from interop.parity.table import post_training
 from interop.parity.table.lora import adapted
+from interop.parity.table.post_training import completions, rollouts, with_rollouts, with_teacher
 
 # Wide enough for every kernel to serve, with token and class counts that fill no tile.
 TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY, HEAD = (2, 67), 256, 384, 1003, 64
 
 # These keep their dtype and get no gradient.
-CONSTANTS = frozenset(
+CONSTANTS = post_training.CONSTANTS.union(
     {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids", "segment_ids"}
 )
 
@@ -186,6 +188,34 @@ def _loss_rows(op: str, draw: Draw, *extras: str) -> list[Row]:
     ]
 
 
+def _grpo_rows(op: str, draw: Draw) -> list[Row]:
+    clips: dict[str, Any] = {"epsilon_low": 0.1, "epsilon_high": 0.3, "delta": 2.0}
+    penalty: dict[str, Any] = {"beta": 0.1, "use_bias_correction_kl": True}
+    old, ref = "old_log_probs", "ref_log_probs"
+    return [
+        _row(op, draw),
+        _row(op, draw, old, ref, "sampler_weights", label="clipped, with KL and sampler weights", **clips, **penalty),
+        _row(op, draw, old, label="GSPO", importance_sampling_level="sequence", loss_type="grpo"),
+        _row(op, draw, old, loss_type="cispo", num_items_in_batch=300),
+        _row(op, draw, old, "segment_ids", label="packed dr_grpo", loss_type="dr_grpo", max_completion_length=40),
+    ]
+
+
+def _head_rows(op: str, given: Callable[[Draw], Draw], *extras: str, **options: Any) -> list[Row]:
+    """The options that every op on a head takes. `given` adds the op's other tensors."""
+    options |= {"softcap": 8.0, "logit_scale": 1.5, "temperature": 0.7, "vocab_size": VOCABULARY - 40}
+    return [
+        _row(op, given(_fused), *extras, "bias", label="options together", weight_layout="HV", **options),
+        _row(op, given(_fused), chunk_size=64, low_memory=True),
+        _row(op, given(adapted(_fused)), "per sequence", label="adapter per sequence"),
+    ]
+
+
+_PAIR = ("chosen", "rejected")
+_DPO = completions(*_PAIR, "ref_chosen", "ref_rejected")
+_KTO = ("log_probs", "ref_log_probs", "desirable")
+_DISTILLED = with_teacher(_fused)
+_TEACHER: dict[str, Any] = {"teacher_softcap": 4.0, "teacher_logit_scale": 2.0, "teacher_weight_layout": "VH"}
 _CONTEXT = {"factor": 8.0, "original_max_position_embeddings": 64}
 _SCALINGS = [
     {"rope_type": "linear", "factor": 8.0},
@@ -248,12 +278,36 @@ ROWS = [
     _row("fused_linear_cross_entropy", _fused, chunk_size=64, accum_dtype="float32"),
     _row("fused_linear_cross_entropy", _fused, low_memory=True),
     _row("fused_linear_cross_entropy", _fused, float32=("weight",)),
+    _row("fused_linear_cross_entropy", _fused, logit_scale=0.25),
+    _row("fused_linear_cross_entropy", _fused, softcap=2.0, temperature=0.7),
+    _row("fused_linear_cross_entropy", _fused, reduction="none", keep_logits=True),
     _row("causal_lm_loss", _causal),
     _row("causal_lm_loss", _causal, "shift_labels", num_items_in_batch=300),
     _row("causal_lm_loss", _causal, softcap=2.0),
+    _row("token_statistics", _fused),
+    *_head_rows("token_statistics", lambda draw: draw, ignore_index=7, keep_logits=True),
+    _row("dpo_loss", _DPO),
+    _row("dpo_loss", _DPO, loss_type="hinge", beta=0.5),
+    _row("dpo_loss", _DPO, label="loss_type=ipo", loss_type="ipo", chosen_lengths=3, rejected_lengths=5),
+    _row("dpo_loss", _DPO, loss_type="robust", label_smoothing=0.2),
+    _row("simpo_loss", completions(*_PAIR), beta=2.0, gamma=1.0, label_smoothing=0.1),
+    _row("cpo_loss", completions(*_PAIR, "nll"), alpha=0.5, label_smoothing=0.1),
+    _row("cpo_loss", completions(*_PAIR, "nll"), loss_type="hinge", beta=0.5),
+    _row("orpo_loss", completions(*_PAIR, "nll"), beta=0.5),
+    _row("kto_loss", completions(*_KTO), beta=0.5, kl=0.7),
+    _row("kto_loss", completions(*_KTO), desirable_weight=2.0, undesirable_weight=0.5),
+    *_grpo_rows("grpo_loss", rollouts),
+    *_grpo_rows("fused_linear_grpo_loss", with_rollouts(_fused)),
+    *_head_rows("fused_linear_grpo_loss", with_rollouts, "old_log_probs", ignore_index=7),
+    _row("fused_linear_grpo_loss", with_rollouts(_fused), accum_dtype="float32", keep_logits=True),
+    _row("fused_linear_distillation_loss", _DISTILLED),
+    _row("fused_linear_distillation_loss", _DISTILLED, "mask", beta=1.0, reduction="none"),
+    _row("fused_linear_distillation_loss", _DISTILLED, beta=0.5, reduction="sum", accum_dtype="float32"),
+    *_head_rows("fused_linear_distillation_loss", with_teacher, "mask", "teacher_bias", beta=0.3, **_TEACHER),
     _row("lora_linear", adapted(_linear)),
     _row("lora_linear", adapted(_linear), "per sequence", "bias", kernel_layout="OI"),
     _row("lora_gated_mlp", adapted(_mlp)),
+    _row("lora_gated_mlp", adapted(_mlp), save_product=False),
     _row("lora_gated_mlp", adapted(_mlp), "per token", "biases", activation="gelu_tanh", kernel_layout="OI"),
     _row("fused_linear_cross_entropy", adapted(_fused), label="adapter"),
     _row("fused_linear_cross_entropy", adapted(_fused), "per sequence", label="adapter per sequence"),

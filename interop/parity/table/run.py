@@ -17,14 +17,14 @@ import pallas_kernels
 from interop import reference
 from interop.bridge.autograd import torch_function
 from interop.parity import check as parity
-from interop.parity.table import nvfp4
+from interop.parity.table import nvfp4, post_training
 from interop.parity.table.rows import CONSTANTS, Row
 from pallas_kernels import Implementation
 
 REFERENCE = "reference"
 _PEER_MODULES = {"transformers": "interop.parity.table.transformers_peers", "Liger": "interop.parity.table.liger_peers"}
-_SPEED_OPTIONS = ("chunk_size", "low_memory", "save_product", "accum_dtype", "deterministic")
-_WITHOUT_KERNEL = ("rope_tables", "tiled", "lora_linear")
+_SPEED_OPTIONS = ("chunk_size", "low_memory", "keep_logits", "save_product", "accum_dtype", "deterministic")
+_WITHOUT_KERNEL = ("rope_tables", "tiled", "lora_linear", *post_training.OPS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +67,9 @@ def run_row(
     tensors = row.tensors(dtype, device)
     varied = {name: tensor for name, tensor in tensors.items() if name not in CONSTANTS}
     inputs = varied, {name: tensor for name, tensor in tensors.items() if name in CONSTANTS}
-    implementation = None if row.op in _WITHOUT_KERNEL else implementation
+    how = {} if row.op in _WITHOUT_KERNEL else {"implementation": implementation}
     wrt = [] if row.op in nvfp4.OPS else [0]
-    op = functools.partial(_op(pallas_kernels, row), **row.options, implementation=implementation)
+    op = functools.partial(_op(pallas_kernels, row), **row.options, **how)
     try:
         with _logged_implementations() as ran, jax.default_matmul_precision("highest"):
             ours = parity.evaluate(torch_function(lambda varied, fixed: op(**varied, **fixed)), inputs, wrt=wrt)
