@@ -25,7 +25,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, head_axis: int = -2, **options:
             x, head_axis, _rope_of_tokens(x.movedim(head_axis, -2), *rows, head_axis=x.ndim - 2, **options)
         )
     if _heads_lie_inside(head_axis, cos, x):
-        return _rope(x.transpose(1, 2), *tables, head_axis=2, **options).transpose(1, 2)
+        return _rope_of_tokens(x.transpose(1, 2), *tables, head_axis=2, **options).transpose(1, 2)
     return _rope(x, *tables, head_axis=head_axis, **options)
 
 
@@ -40,7 +40,7 @@ def apply_rotary_pos_emb(
         new_q, new_k = _rope_of_pair_of_tokens(*moved, *rows, unsqueeze_dim=q.ndim - 2, **options)
         return _laid_out_as(q, unsqueeze_dim, new_q), _laid_out_as(k, unsqueeze_dim, new_k)
     if _heads_lie_inside(unsqueeze_dim, cos, q, k):
-        q, k = _rope_of_pair(q.transpose(1, 2), k.transpose(1, 2), *tables, unsqueeze_dim=2, **options)
+        q, k = _rope_of_pair_of_tokens(q.transpose(1, 2), k.transpose(1, 2), *tables, unsqueeze_dim=2, **options)
         return q.transpose(1, 2), k.transpose(1, 2)
     return _rope_of_pair(q, k, *tables, unsqueeze_dim=unsqueeze_dim, **options)
 

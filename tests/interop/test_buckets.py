@@ -94,6 +94,17 @@ def test_every_form_of_rotary_table_is_padded(table, randn, device, crossings):
     assert (crossings[0][0].shape, rotated.stride()) == ((1, 16, 2, 8), x.stride())
 
 
+@pytest.mark.cpu
+def test_rotary_shares_a_program_between_a_full_bucket_and_a_padded_one(randn):
+    counts = []
+    for length in 7, 8:
+        q, table = randn(1, length, 3, 6).transpose(1, 2), torch.ones(1, length, 6)
+        interop.apply_rotary_pos_emb(q, q, table, table)
+        interop.rope(q, table, table, head_axis=1)
+        counts.append(len(jax.devices()[0].client.live_executables()))
+    assert counts[1] <= counts[0]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("ids", [(3,), (3, 5)])
 def test_adapter_ids_follow_their_tokens(ids, randn, device, crossings):
