@@ -100,7 +100,7 @@ def _jit(fn: Callable[..., Any], name: str) -> Callable[..., Any]:
         if not any(array.size and is_used for array, is_used in zip(waited_for[::-1], used[::-1], strict=False)):
             # Only here, because it slows every launch.
             jax.lax.dce_sink(waited_for)
-        return jax.tree.structure(types).unflatten(core.jaxpr_as_fun(closed)(*jax.tree.leaves(args)))
+        return jax.tree.unflatten(jax.tree.structure(types), core.jaxpr_as_fun(closed)(*jax.tree.leaves(args)))
 
     program.__name__ = name
     return jax.jit(program)

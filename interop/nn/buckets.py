@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import torch
@@ -84,5 +84,5 @@ def padded(tensor: Tensor, axis: int, fill: float = 0) -> Tensor:
     return torch.cat([tensor, tensor.new_full(shape, fill)], axis) if shape[axis] else tensor
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested

@@ -30,7 +30,7 @@ class PatchedForward:
         self,
         module: nn.Module,
         understudy: nn.Module,
-        cls: type[nn.Module],
+        cls: type,
         part: Forward,
         implementation: Implementation | None,
     ) -> None:

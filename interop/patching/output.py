@@ -24,7 +24,7 @@ class OutputWithoutLogits(CausalLMOutputWithPast):
 
     @logits.setter
     def logits(self, value: Any) -> None:
-        vars(self)["logits"] = value
+        self.__dict__["logits"] = value
 
     def __getitem__(self, key: Any) -> Any:
         if key == "logits" and key not in self:

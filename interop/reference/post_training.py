@@ -108,7 +108,8 @@ def grpo_loss(
         gap = constant(ref_log_probs) - own
         terms = terms + beta * (gap.exp() - gap - 1) * (log_ratio.exp() if use_bias_correction_kl else 1)
     tokens = len(own) if num_items_in_batch is None else float(num_items_in_batch) or math.inf
-    return (terms / {"grpo": count * lengths, "dr_grpo": count * max_completion_length}.get(loss_type, tokens)).sum()
+    divisors: dict[str, Any] = {"grpo": count * lengths, "dr_grpo": count * max_completion_length}
+    return (terms / divisors.get(loss_type, tokens)).sum()
 
 
 def fused_linear_grpo_loss(x: Tensor, weight: Tensor, labels: Tensor, advantages: Tensor, **options: Any) -> Tensor:
