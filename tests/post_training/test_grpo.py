@@ -13,7 +13,7 @@ from pallas_kernels.reference import post_training as reference
 from tests.post_training.problems import ADVANTAGES, LENGTH, LOG_PROBS, MASK, ROWS, assert_close, draw, grpo_variants
 from tests.sharding.meshes import make_mesh, place
 from tests.support.accuracy import assert_accurate, with_gradients
-from tests.support.sweeps import sweep
+from tests.support.sweeps import slow, sweep
 
 VARIANTS = grpo_variants()
 
@@ -105,6 +105,16 @@ def test_packed_rows_that_a_mesh_splits_both_ways(kind):
     sharded = dict(zip(arrays, place(mesh, arrays.values(), [P("data", "model")] * len(arrays)), strict=True))
     with jax.set_mesh(mesh):
         assert_close(run(**sharded, **rest), expected)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("transform", [jax.jit, slow(lambda fn: fn)], ids=["jit", "eager"])
+def test_operands_in_different_layouts_without_a_context_mesh(transform):
+    def loss(log_probs, old):
+        return pk.grpo_loss(log_probs, ADVANTAGES, MASK, old_log_probs=old)
+
+    arrays, mesh = (LOG_PROBS, VARIANTS["dapo"]["old_log_probs"]), make_mesh("explicit", (2, 3))
+    assert_close(transform(loss)(*place(mesh, arrays, (P("data"), P("model")))), jax.jit(loss)(*arrays))
 
 
 @pytest.mark.cpu

@@ -12,7 +12,7 @@ import numpy as np
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import attention, lora, loss, mlp, rows
+from pallas_kernels.reference import attention, lora, loss, mlp, post_training, rows
 from tests.support.accuracy import normal
 
 # Every mesh of the tests divides these.
@@ -38,6 +38,10 @@ _random = np.random.default_rng(17)
 # Each sequence ignores another share of its tokens, the first one all of them.
 _KEPT = _random.random((B, S)) < np.linspace(0, 1, B)[:, None]
 LABELS = np.where(_KEPT, _random.integers(0, V, (B, S)), -100).astype(np.int32)
+TEACHER = normal(24, (B, S, 2 * H)), normal(25, (V, 2 * H), scale=0.3)
+ADVANTAGES = normal(26, (B,))
+# Of tokens, or of whole completions. Their ratios fall on both sides of the clip.
+LOG_PROBS = tuple(normal(seed, (B, S), scale=0.4) - 4 for seed in range(27, 31))
 
 TOKENS, SEQUENCE = P("data"), P("data", "model")
 COLUMNS, ROWS = P(None, "model"), P("model")
@@ -107,6 +111,21 @@ def _naive_lora_loss(x, weight, labels, a, b, **options):
     return naive_loss(x, weight + b @ a, labels, **options)
 
 
+def _naive_grpo_loss(x, weight, labels, advantages, old, ref, **options):
+    options = {"old_log_probs": old, "ref_log_probs": ref, "beta": 0.1} | options
+    return post_training.fused_linear_grpo_loss(x, weight, labels, advantages, **options)
+
+
+def _naive_distillation_loss(x, weight, teacher_x, teacher_weight, mask, **options):
+    return loss.naive_distillation_loss(x, weight, teacher_x, teacher_weight, mask=mask, **options)
+
+
+def _plain_loss(name, arrays, specs, *keywords, frozen=(), small=0, **options):
+    """These are a few lines of jax.numpy, which the compiler splits."""
+    op = call(name, *keywords, **options)
+    return Case(op, functools.partial(op, post_training), arrays, specs, [], frozen, small)
+
+
 def _naive_tables(positions):
     angles = jnp.tile(positions[..., None] * 100.0 ** (-np.arange(0, H, 2) / H), 2)
     return jnp.cos(angles), jnp.sin(angles)
@@ -140,6 +159,10 @@ _N = B * S // 2  # tokens in a data shard
 _W, _T = H * F // 4, V * H // 4  # one kernel's shard, and the head's
 _PER_TOKEN = 2 * _N
 _LOSS = "fused_linear_cross_entropy"
+_GRPO = functools.partial(call, "fused_linear_grpo_loss", "old_log_probs", "ref_log_probs", beta=0.1)
+_GSPO = {"importance_sampling_level": "sequence", "loss_type": "grpo"}
+_ROLLOUTS = X, HEAD, LABELS, ADVANTAGES, *LOG_PROBS[:2]
+_DISTILLATION = functools.partial(call, "fused_linear_distillation_loss", "mask")
 _LORA_MLP = call(
     "lora_gated_mlp", "gate_kernel", "up_kernel", "down_kernel", "up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b"
 )
@@ -297,6 +320,77 @@ CASES = {
         gather(_N * H) + scatter(_N * H // 4) + reduce(_T),
         small=_PER_TOKEN,
     ),
+    "token_statistics": Case(
+        call("token_statistics"),
+        loss.naive_token_statistics,
+        (X, HEAD, LABELS),
+        (TOKENS, ROWS, TOKENS),
+        reduce(_N * H, _T),
+        small=_PER_TOKEN,
+    ),
+    "token_statistics, sequence parallel and padded": Case(
+        call("token_statistics", vocab_size=V, temperature=0.7),
+        functools.partial(loss.naive_token_statistics, vocab_size=V, temperature=0.7),
+        # The last shard holds nothing but padding.
+        (X, np.pad(HEAD, ((0, V // 3), (0, 0)), constant_values=1), LABELS),
+        (SEQUENCE, ROWS, SEQUENCE),
+        gather(_N * H) + scatter(_N * H // 4) + reduce(_T * 4 // 3),
+        small=_PER_TOKEN,
+    ),
+    "fused_linear_distillation_loss": Case(
+        _DISTILLATION(),
+        _naive_distillation_loss,
+        (X, HEAD, *TEACHER, _KEPT.astype(np.int32)),
+        (TOKENS, ROWS, TOKENS, ROWS, TOKENS),
+        reduce(_N * H, _T),
+        frozen=(2, 3),
+        small=_PER_TOKEN,
+    ),
+    "fused_linear_distillation_loss, JSD with FSDP in chunks": Case(
+        _DISTILLATION(beta=0.3, chunk_size=32),
+        functools.partial(_naive_distillation_loss, beta=0.3),
+        (X, HEAD, *TEACHER, _KEPT.astype(np.int32)),
+        (TOKENS, P("model", "data"), TOKENS, P("model", "data"), TOKENS),
+        gather(_T, 2 * _T) + scatter(_T // 2) + reduce(_N * H),
+        frozen=(2, 3),
+        small=_PER_TOKEN,
+    ),
+    "fused_linear_grpo_loss": Case(
+        _GRPO(),
+        _naive_grpo_loss,
+        _ROLLOUTS,
+        (TOKENS, ROWS, *[TOKENS] * 4),
+        reduce(_N * H, _T),
+        frozen=(3, 4, 5),
+        small=_PER_TOKEN,
+    ),
+    "fused_linear_grpo_loss, by sequence with split sequences": Case(
+        _GRPO(**_GSPO),
+        functools.partial(_naive_grpo_loss, **_GSPO),
+        _ROLLOUTS,
+        (P(None, "data"), ROWS, P(None, "data"), P(), P(None, "data"), P(None, "data")),
+        reduce(_N * H, _T),
+        frozen=(3, 4, 5),
+        small=_PER_TOKEN,
+    ),
+    "grpo_loss": _plain_loss(
+        "grpo_loss",
+        (LOG_PROBS[0], ADVANTAGES, _KEPT.astype(np.int32), *LOG_PROBS[1:3]),
+        (SEQUENCE, TOKENS, SEQUENCE, SEQUENCE, SEQUENCE),
+        "old_log_probs",
+        "ref_log_probs",
+        frozen=(1, 3, 4),
+        small=B // 2,
+        beta=0.1,
+        **_GSPO,
+    ),
+    "dpo_loss": _plain_loss("dpo_loss", LOG_PROBS, (SEQUENCE,) * 4, frozen=(2, 3)),
+    "simpo_loss": _plain_loss("simpo_loss", LOG_PROBS[:2], (SEQUENCE,) * 2),
+    "cpo_loss": _plain_loss("cpo_loss", LOG_PROBS[:3], (SEQUENCE,) * 3),
+    "orpo_loss": _plain_loss("orpo_loss", LOG_PROBS[:3], (SEQUENCE,) * 3),
+    "kto_loss": _plain_loss(
+        "kto_loss", (*LOG_PROBS[:2], _KEPT.astype(np.int32), -LOG_PROBS[2]), (SEQUENCE,) * 4, "kl", frozen=(1, 3)
+    ),
 }
 # These have no gradient.
 FORWARD_CASES = {
@@ -315,3 +409,5 @@ FORWARD_CASES = {
     ),
 }
 ONE_CASE_AN_OP = list({name.partition(",")[0]: name for name in reversed(CASES)}.values())
+# Plain jax.numpy, with no gradient rule and no way onto the shards of their own.
+PLAIN_LOSSES = ["grpo_loss", "dpo_loss", "simpo_loss", "cpo_loss", "orpo_loss", "kto_loss"]

@@ -16,6 +16,7 @@ from tests.sharding.catalogue import (
     KERNELS,
     LABELS,
     ONE_CASE_AN_OP,
+    PLAIN_LOSSES,
     SCALE,
     TOKENS,
     X,
@@ -106,7 +107,7 @@ def on_a_hidden_mesh(fn, arrays, specs):
     return jax.jit(fn, in_shardings=shardings).lower(*map(np.asarray, arrays))
 
 
-@pytest.mark.parametrize("name", ONE_CASE_AN_OP)
+@pytest.mark.parametrize("name", [name for name in ONE_CASE_AN_OP if name not in PLAIN_LOSSES])
 def test_every_op_notices_a_hidden_mesh(name, gather_warnings):
     case = CASES[name]
     on_a_hidden_mesh(case.op, case.arrays, case.specs)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
-from tests.sharding.catalogue import BIASES, CASES, KERNELS, MLP_SPECS, ONE_CASE_AN_OP, TOKENS, H
+from tests.sharding.catalogue import BIASES, CASES, KERNELS, MLP_SPECS, ONE_CASE_AN_OP, PLAIN_LOSSES, TOKENS, H
 from tests.sharding.meshes import by_default_on, check, make_mesh, on_alternate_axis_types, place
 from tests.support.accuracy import FLOORS, normal, relative_error
 from tests.support.collectives import collectives, summary
@@ -14,7 +14,9 @@ from tests.support.collectives import collectives, summary
 pytestmark = pytest.mark.cpu
 
 
-@on_alternate_axis_types(CASES, default=[*ONE_CASE_AN_OP, "gated_mlp, sequence parallel"])
+@on_alternate_axis_types(
+    CASES, default=[*(name for name in ONE_CASE_AN_OP if name not in PLAIN_LOSSES), "gated_mlp, sequence parallel"]
+)
 def test_gradients_and_collectives(name, kind):
     case = CASES[name]
     found = collectives(check(make_mesh(kind), case.op, case.naive, case.arrays, case.specs, case.frozen))

@@ -27,6 +27,8 @@ _LOSS = {
     "softcap": (None, 6.0),
     "lse_square_scale": (0.0, 0.02),
 }
+_LOGITS = {"softcap": (None, 6.0), "temperature": (1.0, 0.7)}
+_GRPO = {"loss_type": ("dapo", "grpo", "cispo"), "importance_sampling_level": ("token", "sequence")}
 _SCHEDULE = {"low_memory": (False, True), "chunk_size": (None, 20)}
 # For each op, the options that its formula takes too, and those that must not change the result.
 OPTIONS = {
@@ -42,6 +44,10 @@ OPTIONS = {
     "cross_entropy": (_LOSS, {}),
     "loss": (_LOSS, _SCHEDULE),
     "causal_lm_loss": ({}, _SCHEDULE),
+    "token_statistics": (_LOGITS, _SCHEDULE),
+    "fused_linear_distillation_loss": (_LOGITS | {"beta": (0.0, 0.3, 1.0), "reduction": _LOSS["reduction"]}, _SCHEDULE),
+    "fused_linear_grpo_loss": (_LOGITS | _GRPO, _SCHEDULE),
+    "grpo_loss": (_GRPO, {}),
 }
 
 

@@ -18,7 +18,7 @@ from pallas_kernels.ops.checks import require_shape
 from pallas_kernels.ops.loss.core import over_head
 from pallas_kernels.ops.loss.head import WeightLayout
 from pallas_kernels.ops.loss.options import AxisNames, integer_labels
-from pallas_kernels.ops.post_training.arguments import with_metrics
+from pallas_kernels.ops.post_training.arguments import laid_out_like, with_metrics
 from pallas_kernels.ops.post_training.objective import Constants, Level, LossType, Objective
 from pallas_kernels.ops.post_training.rollouts import Rollouts
 
@@ -72,7 +72,7 @@ def fused_linear_grpo_loss(
     kept = jnp.asarray(integer_labels("labels", labels) != ignore_index)
     require_shape("labels", kept, jnp.shape(x)[:-1], "one class id for each token")
     rollouts = Rollouts(
-        kept,
+        laid_out_like(jnp.asarray(x), kept),
         advantages,
         old_log_probs=old_log_probs,
         ref_log_probs=ref_log_probs,

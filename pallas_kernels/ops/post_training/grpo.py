@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.ops.checks import float_array, require_shape
 from pallas_kernels.ops.loss.options import AxisNames
-from pallas_kernels.ops.post_training.arguments import with_metrics
+from pallas_kernels.ops.post_training.arguments import laid_out_like, with_metrics
 from pallas_kernels.ops.post_training.objective import Level, LossType
 from pallas_kernels.ops.post_training.rollouts import Rollouts
 
@@ -65,7 +65,7 @@ def grpo_loss(
     log_probs, kept = float_array("log_probs", log_probs), jnp.asarray(mask).astype(bool)
     require_shape("mask", kept, log_probs.shape, "like log_probs")
     rollouts = Rollouts(
-        kept,
+        laid_out_like(log_probs, kept),
         advantages,
         old_log_probs=old_log_probs,
         ref_log_probs=ref_log_probs,

@@ -15,6 +15,7 @@ from pallas_kernels.ops.checks import require_choice, require_shape
 from pallas_kernels.ops.post_training.arguments import (
     Metrics,
     broadcast_float32,
+    laid_out_like,
     log_probabilities,
     number_in,
     positive_number,
@@ -101,7 +102,7 @@ def cpo_loss(
     """
     require_choice("loss_type", loss_type, ("sigmoid", "hinge", "ipo"))
     chosen, rejected = log_probabilities(chosen=chosen, rejected=rejected)
-    beta, nll = positive_number("beta", beta), broadcast_float32("nll", nll, {chosen.shape: "pair"})
+    beta, nll = positive_number("beta", beta), broadcast_float32("nll", nll, chosen, {chosen.shape: "pair"})
     losses = _margin_loss(chosen - rejected, beta, loss_type, label_smoothing) + number_in("alpha", alpha, 0) * nll
     metrics = _pair_metrics(chosen, rejected, beta * chosen, beta * rejected) | {"nll_loss": _mean(nll)}
     return with_metrics(losses, metrics, return_metrics)
@@ -116,7 +117,7 @@ def orpo_loss(
     `nll` is as in `cpo_loss`; `-chosen` gives the paper's loss.
     """
     chosen, rejected = log_probabilities(chosen=chosen, rejected=rejected)
-    beta, nll = positive_number("beta", beta), broadcast_float32("nll", nll, {chosen.shape: "pair"})
+    beta, nll = positive_number("beta", beta), broadcast_float32("nll", nll, chosen, {chosen.shape: "pair"})
     log_odds = _log_odds(chosen) - _log_odds(rejected)
     preference = jax.nn.log_sigmoid(log_odds)
     metrics = _pair_metrics(chosen, rejected, beta * chosen, beta * rejected)
@@ -154,6 +155,7 @@ def kto_loss(
     log_probs, ref_log_probs = log_probabilities(log_probs=log_probs, ref_log_probs=ref_log_probs)
     beta, good = positive_number("beta", beta), jnp.asarray(desirable).astype(bool)
     require_shape("desirable", good, log_probs.shape, "like log_probs")
+    good = laid_out_like(log_probs, good)
     kl = lax.stop_gradient(jnp.maximum(_mean(jnp.asarray(kl)), 0))
     rewards = beta * (log_probs - lax.stop_gradient(ref_log_probs))
     losses = jnp.where(
@@ -189,7 +191,7 @@ def _margin_loss(margin: jax.Array, beta: float, loss_type: str, label_smoothing
 def _per_token(total: jax.Array, name: str, lengths: ArrayLike | None) -> jax.Array:
     if lengths is None:
         raise ValueError(f"loss_type='ipo' needs {name}; pass the completions' token counts, or 1 to compare sums.")
-    return total / jnp.maximum(lax.stop_gradient(broadcast_float32(name, lengths, {total.shape: "pair"})), 1)
+    return total / jnp.maximum(lax.stop_gradient(broadcast_float32(name, lengths, total, {total.shape: "pair"})), 1)
 
 
 def _log_odds(log_prob: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from pallas_kernels.ops.checks import float_array, require_shape
 from pallas_kernels.ops.loss.options import AxisNames, mesh_axes, require_integer
 from pallas_kernels.ops.loss.targets import reciprocal_or_zero
-from pallas_kernels.ops.post_training.arguments import Metrics, broadcast_float32
+from pallas_kernels.ops.post_training.arguments import Metrics, broadcast_float32, laid_out_like
 from pallas_kernels.ops.post_training.objective import Constants, Objective
 from pallas_kernels.sharding import run_on_shards
 
@@ -38,7 +38,7 @@ class Rollouts:
         if self.objective.beta and ref_log_probs is None:
             raise ValueError(f"beta={self.objective.beta} weighs the KL term, so pass ref_log_probs too.")
         self._data_axis, self._has_reference = mesh_axes("data_axis", data_axis), ref_log_probs is not None
-        self._segment_ids = None if segment_ids is None else _checked_segment_ids(segment_ids, kept.shape)
+        self._segment_ids = None if segment_ids is None else _checked_segment_ids(segment_ids, kept)
         self._kept = kept if self._segment_ids is None else kept & (self._segment_ids >= 0)
         self._ones = self._kept.astype(jnp.float32)
         self._advantage = self._factor("advantages", advantages)
@@ -105,12 +105,12 @@ class Rollouts:
 
     def _masked(self, values: jax.Array) -> jax.Array:
         # A product with the mask would keep a NaN, and the exponentials come after this.
-        return jnp.where(self._kept, values.astype(jnp.float32), 0)
+        return jnp.where(self._kept, laid_out_like(self._kept, values.astype(jnp.float32)), 0)
 
     def _factor(self, name: str, values: ArrayLike) -> jax.Array:
         shape = self._kept.shape
         shapes = {shape: "token", shape[:-1]: "row", (*shape[:-1], 1): "row"}
-        return self._masked(lax.stop_gradient(broadcast_float32(name, values, shapes)))
+        return self._masked(lax.stop_gradient(broadcast_float32(name, values, self._kept, shapes)))
 
     def _log_probs(self, name: str, values: ArrayLike | None) -> jax.Array:
         if values is None:
@@ -120,12 +120,12 @@ class Rollouts:
         return self._masked(lax.stop_gradient(array))
 
 
-def _checked_segment_ids(segment_ids: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+def _checked_segment_ids(segment_ids: ArrayLike, kept: jax.Array) -> jax.Array:
     array = jnp.asarray(segment_ids)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"segment_ids has dtype {array.dtype}; pass integers.")
-    require_shape("segment_ids", array, shape, "one for each token")
-    return array
+    require_shape("segment_ids", array, kept.shape, "one for each token")
+    return laid_out_like(kept, array)
 
 
 def _starts(ids: jax.Array) -> jax.Array:

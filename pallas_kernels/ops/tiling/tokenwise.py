@@ -56,7 +56,8 @@ def tiled(
         raise ValueError("tiled: implementation='mosaic' cannot run, because the loop has no kernel. Pass it in fn.")
     leaves, structure = jax.tree.flatten(params)
     if not spans_devices(*jax.tree.leaves(x), *filter(_is_array, leaves)):
-        return warn_if_mesh_is_hidden("tiled", _local(fn, num_shards, x, len(shape), params))
+        with jax.named_scope("tiled"):
+            return warn_if_mesh_is_hidden("tiled", _local(fn, num_shards, x, len(shape), params))
     return _on_mesh(fn, num_shards, x, len(shape), leaves, structure)
 
 
