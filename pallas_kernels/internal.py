@@ -14,6 +14,9 @@ from pallas_kernels.ops.checks import (
     require_implementation,
     stray_id,
 )
+from pallas_kernels.ops.lora.adapters import absorb_adapter
+from pallas_kernels.ops.loss.distillation import resized
+from pallas_kernels.ops.post_training.objective import reads_sequences
 from pallas_kernels.ops.rope_angles import scaling_keys as rope_scaling_keys
 from pallas_kernels.ops.tiling.loop import EFFICIENT_TOKENS, round_up
 from pallas_kernels.sharding import mesh_of

@@ -64,6 +64,20 @@ class Batch(NamedTuple):
             positions = jnp.where(segments < 0, 0, places - jax.lax.cummax(jnp.where(starts, places, 0), axis=1))
         return positions, segments
 
+    def with_padding_last(self) -> tuple[Self, jax.Array]:
+        """The batch with its masked tokens moved to the end of each row, and where each token stood."""
+        assert self.real is not None
+        order = batches.padding_last(self.real)
+        return jax.tree.map(lambda array: batches.reorder(array, order), self._replace(real=None)), order
+
+    def documents(self) -> jax.Array | None:
+        """Ids with one run for each document, which goes on across masked tokens. None if nothing is packed."""
+        if self.real is None or (self.segment_ids is None and self.position_ids is None):
+            return self.locate(jnp.arange(self.ids.shape[1])[None])[1]
+        batch, order = self.with_padding_last()
+        segments = batches.reorder(batch.locate(order)[1], jnp.argsort(order, axis=1))
+        return jax.lax.cummax(jnp.where(self.real, segments, -1), axis=1)
+
     def next_labels(self, labels: ArrayLike, vocab_size: int, ignore_index: int, axis: str | None) -> jax.Array:
         """What each position should predict: the next label, if both tokens are real and of one document."""
         labels = _signed(arguments.token_ids("labels", labels, vocab_size, ignore_index))

@@ -1,4 +1,4 @@
-"""The decoder and its blocks."""
+"""The decoder."""
 
 import functools
 import os
@@ -12,81 +12,20 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.checkpoints import sources
 from flax_modules.decoder import batches, checkpoint
-from flax_modules.decoder.attention import Attention, Tables
+from flax_modules.decoder.block import Block, run_block, run_block_again_backward
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.inputs import Batch
 from flax_modules.layers import arguments
-from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer, Weights
 from flax_modules.layers.vocabulary import Embedding, LMHead
 from flax_modules.lora import manage as lora
 from flax_modules.parallel.placement import DEFAULT_AXIS
-from pallas_kernels import Implementation
+from pallas_kernels import Implementation, TokenStatistics
 
 _DEFAULT_FSDP_AXIS = "fsdp"
 # One initialiser for each deviation, so that equal models share their compilations.
 _normal = functools.cache(nnx.initializers.normal)
-
-
-class Block(Layer):
-    """Attention, then an MLP."""
-
-    def __init__(
-        self, config: DecoderConfig, window: int | None, tiled: bool, linear: dict[str, Any], norm: dict[str, Any]
-    ) -> None:
-        hidden, wide = config.hidden_size, config.intermediate_size
-        self.norms_outputs = config._family.norms_outputs
-        self.input_layernorm = RMSNorm(hidden, **norm)
-        self.self_attn = Attention(config, window, linear, norm)
-        self.post_attention_layernorm = RMSNorm(hidden, **norm)
-        mlp: dict[str, Any] = {"activation": config.activation, "use_bias": config.mlp_bias, **linear}
-        self.mlp = GatedMLP(hidden, wide, tiled=tiled, **mlp)
-        if self.norms_outputs:
-            self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
-            self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
-
-    def __call__(
-        self, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
-    ) -> jax.Array:
-        (q, k, v), x = _queries_keys_values(self, x, adapter_ids)
-        attended = self.self_attn(q, k, v, tables, segment_ids, adapter_ids)
-        if self.norms_outputs:
-            normed, x = self.pre_feedforward_layernorm.with_residual(self.post_attention_layernorm(attended), x)
-            return x + self.post_feedforward_layernorm(self.mlp(normed, adapter_ids=adapter_ids))
-        # The norms' backward kernels add up the gradients of x.
-        normed, x = self.post_attention_layernorm.with_residual(_add(x, attended), None)
-        return _add(x, self.mlp(normed, adapter_ids=adapter_ids))
-
-
-def _add(x: jax.Array, product: jax.Array) -> jax.Array:
-    """XLA makes this sum in the product's epilogue. Unless both are matrices, it copies `x` for that."""
-    width = x.shape[-1]
-    total = x.reshape(-1, width) + product.reshape(-1, width)
-    return total.reshape(x.shape, out_sharding=jax.typeof(x).sharding)
-
-
-# The backward pass runs the norm again instead of keeping its output. It needs none of the products again.
-@jax.checkpoint
-def _queries_keys_values(
-    block: Block, x: jax.Array, adapter_ids: jax.Array | None
-) -> tuple[tuple[jax.Array, jax.Array, jax.Array], jax.Array]:
-    normed, x = block.input_layernorm.with_residual(x, None)
-    return block.self_attn.project(normed, adapter_ids), x
-
-
-# Equal blocks share one trace and one lowering.
-_run_block = jax.jit(Block.__call__)
-
-
-@jax.jit
-def _run_block_again_backward(
-    block: Block, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
-) -> jax.Array:
-    # Transposed, this finishes the weights' gradients before the next block starts. XLA may otherwise leave them to
-    # the end of the step, and keep every block's recomputed activations until then.
-    block, x = jax.lax.optimization_barrier((block, x))
-    return jax.checkpoint(Block.__call__)(block, x, tables, segment_ids, adapter_ids)
 
 
 class Decoder(Layer):
@@ -205,6 +144,7 @@ class Decoder(Layer):
         # Not keyword-only, since NNX's transforms refuse a function that has such an argument with a default.
         segment_ids: ArrayLike | None = None,
         position_ids: ArrayLike | None = None,
+        num_items_in_batch: ArrayLike | None = None,
         **options: Any,
     ) -> Any:
         """The cross-entropy of each position against the next label.
@@ -215,15 +155,76 @@ class Decoder(Layer):
           attention_mask: Like `ids`; zero marks padding, which is not attended to, predicted or predicted from.
           segment_ids: Like `ids`. Each run of one id is a document, which is computed as if alone. Negative is padding.
           position_ids: Like `ids`, or one row. Without `segment_ids`, a document starts wherever they stop counting up.
+          num_items_in_batch: The number of scored positions in all microbatches, which then add up to the mean.
           **options: Those of `fused_linear_cross_entropy`, and `adapter_ids`. Per-token ones go by position, unshifted.
         """
-        vocab_size, ignore_index = self.config.vocab_size, options.get("ignore_index", -100)
-        batch = Batch.checked(ids, attention_mask, segment_ids, position_ids, vocab_size, self.axis)
+        batch = self._batch(ids, attention_mask, segment_ids, position_ids)
+        x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
+        return self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._with_cap(options))
+
+    def token_statistics(
+        self,
+        ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> TokenStatistics:
+        """Each position's log-probability of the next label, entropy and logsumexp; 0 wherever `loss` scores nothing.
+
+        The arguments are those of `loss`, with the options of `pallas_kernels.token_statistics`.
+        """
+        batch = self._batch(ids, attention_mask, segment_ids, position_ids)
+        x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
+        return self._head.token_statistics(x, targets, **self._with_cap(options))
+
+    def grpo_loss(
+        self,
+        ids: ArrayLike,
+        labels: ArrayLike,
+        advantages: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> Any:
+        """`fused_linear_grpo_loss` of the tokens that `labels` keeps. Each packed document is a sequence.
+
+        The arguments are those of `loss`. Per-token ones, such as `old_log_probs`, go by position, as the results of
+        `token_statistics` do. `advantages` has one value for each row or position.
+        """
+        batch = self._batch(ids, attention_mask, segment_ids, position_ids)
+        x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
+        return self._head.grpo_loss(x, targets, advantages, segment_ids=batch.documents(), **self._with_cap(options))
+
+    def distillation_loss(
+        self,
+        teacher: "Decoder",
+        ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """The divergence from `teacher`'s predictions, at the positions that `loss` scores. It gets no gradient.
+
+        The arguments are those of `loss`, with the options of `LMHead.distillation_loss`; `labels` take the place of
+        `mask`. Each model's logits have its own cap.
+        """
+        if not isinstance(teacher, Decoder):
+            raise TypeError(f"teacher is a {type(teacher).__name__}; pass a Decoder, or call the head's method.")
+        if "mask" in options:
+            raise TypeError("mask is made from the labels; give a token the label -100 to leave it out.")
+        batch = self._batch(ids, attention_mask, segment_ids, position_ids)
+        mask = self._targets(batch, ids, labels, options) != options.pop("ignore_index", -100)
         x = self._hidden_states(batch, options.get("adapter_ids"))
-        targets = batch.next_labels(ids if labels is None else labels, vocab_size, ignore_index, self.axis)
-        head = self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
-        options = {"softcap": self.config.final_logit_softcapping, **options}
-        return head.loss(x, targets, **options)
+        teacher = jax.lax.stop_gradient(teacher)
+        teacher_batch = teacher._batch(ids, attention_mask, segment_ids, position_ids)
+        teacher_x = teacher._hidden_states(teacher_batch, options.get("teacher_adapter_ids"))
+        options.setdefault("teacher_softcap", teacher.config.final_logit_softcapping)
+        return self._head.distillation_loss(x, teacher_x, teacher._head, mask=mask, **self._with_cap(options))
 
     def hidden_states(
         self,
@@ -238,15 +239,33 @@ class Decoder(Layer):
 
         `adapter_ids`, `[batch]` or like `ids`, chooses from the adapters of `stack_lora`; -1 is none.
         """
-        batch = Batch.checked(ids, attention_mask, segment_ids, position_ids, self.config.vocab_size, self.axis)
-        return self._hidden_states(batch, adapter_ids)
+        return self._hidden_states(self._batch(ids, attention_mask, segment_ids, position_ids), adapter_ids)
+
+    @property
+    def _head(self) -> Embedding | LMHead:
+        return self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+
+    def _with_cap(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {"softcap": self.config.final_logit_softcapping, **options}
+
+    def _batch(
+        self,
+        ids: ArrayLike,
+        attention_mask: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        position_ids: ArrayLike | None,
+    ) -> Batch:
+        return Batch.checked(ids, attention_mask, segment_ids, position_ids, self.config.vocab_size, self.axis)
+
+    def _targets(self, batch: Batch, ids: ArrayLike, labels: ArrayLike | None, options: dict[str, Any]) -> jax.Array:
+        ignore_index = options.get("ignore_index", -100)
+        return batch.next_labels(ids if labels is None else labels, self.config.vocab_size, ignore_index, self.axis)
 
     def _hidden_states(self, batch: Batch, adapter_ids: ArrayLike | None) -> jax.Array:
         chosen = None if adapter_ids is None else self._chosen_adapters(adapter_ids, batch.ids.shape)
         if batch.real is None:
             return self._transform(batch, jnp.arange(batch.ids.shape[1])[None], chosen)
-        order = batches.padding_last(batch.real)
-        batch = jax.tree.map(lambda array: batches.reorder(array, order), batch._replace(real=None))
+        batch, order = batch.with_padding_last()
         chosen = batches.reorder(chosen, order) if chosen is not None and chosen.ndim == 2 else chosen
         return batches.reorder(self._transform(batch, order, chosen), jnp.argsort(order, axis=1))
 
@@ -258,7 +277,7 @@ class Decoder(Layer):
         if config._family.scales_embeddings:
             x *= jnp.asarray(config.hidden_size**0.5, x.dtype)
         tables = config.rope_tables(positions)
-        run = _run_block_again_backward if self.remat else _run_block
+        run = run_block_again_backward if self.remat else run_block
         for block in self.layers:
             x = run(block, x, tables, segment_ids, adapter_ids)
         return self.norm(x)

@@ -1,7 +1,8 @@
 """What one device computes from its shard of a vocabulary table."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from flax_modules.layers import products
 from flax_modules.layers.lookup import take_rows
 from flax_modules.lora.adapter import Lora, as_options
 from flax_modules.parallel import collectives
+from pallas_kernels.internal import absorb_adapter, resized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Table:
     vocab_size: int
     features: int
     by_features: bool
+
+
+class Head(NamedTuple):
+    """What makes logits: `Placed` outside a region, one device's arrays inside it."""
+
+    x: Any
+    weight: Any
+    lora: Lora | None
 
 
 def owned_vectors(ids: jax.Array, weight: jax.Array, *, axis: str | None, table: Table, dtype: DTypeLike) -> jax.Array:
@@ -52,29 +62,30 @@ def partial_logits(x: jax.Array, weight: jax.Array, lora: Lora | None, *, axis: 
     return _product(collectives.fill_padding(x, axis, table.features, 0), weight, lora, table)[..., : table.vocab_size]
 
 
-def loss(
-    x: jax.Array,
-    weight: jax.Array,
-    lora: Lora | None,
-    labels: jax.Array,
+def run_op(
+    head: Head,
+    teacher: Head | None,
     arrays: dict[str, Any],
     *,
+    op: Callable[..., Any],
     axis: str | None,
     table: Table,
+    teacher_table: Table | None,
+    teacher_is_split: bool = False,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """The fused loss's result in two halves, since they leave the shards differently: scalars, and per-token arrays."""
-    if table.by_features and axis is not None:
-        # Partial logits must not cross devices, so the weight does, once.
-        rows, columns = table.layout.index("V"), table.layout.index("H")
-        weight = lax.all_to_all(weight, axis, split_axis=rows, concat_axis=columns, tiled=True)
-        if lora is not None:
-            a, b = collectives.all_gather(lora.a, axis, -2, invariant=False), collectives.own_slice(lora.b, axis, -1)
-            lora = Lora(a, b, lora.ids)
-    result = pallas_kernels.fused_linear_cross_entropy(
-        collectives.fill_padding(x, None, table.features, 0),
+    """A fused op's result in two halves, since they leave the shards differently: scalars, and per-token arrays."""
+    x, weight, lora = _by_vocabulary(head, axis, table)
+    if teacher is not None and teacher_table is not None:
+        teacher = _by_vocabulary(teacher, axis if teacher_is_split else None, teacher_table)
+        columns = weight.shape[table.layout.index("V")]
+        options |= _teacher_options(teacher, axis, teacher_table, teacher_is_split, columns)
+        if axis is None and arrays.get("teacher_bias") is not None:
+            # It is padded like the student, and here the teacher keeps its own padding.
+            arrays["teacher_bias"] = arrays["teacher_bias"][: table.vocab_size]
+    result = op(
+        x,
         weight,
-        labels,
         weight_layout=table.layout,
         vocab_size=table.vocab_size,
         vocab_axis=axis,
@@ -84,6 +95,34 @@ def loss(
     )
     totals = jax.tree.map(lambda leaf: None if leaf.ndim else leaf, result)
     return totals, jax.tree.map(lambda leaf: leaf if leaf.ndim else None, result)
+
+
+def cross_entropy(x: jax.Array, weight: jax.Array, labels: jax.Array, **options: Any) -> Any:
+    return pallas_kernels.causal_lm_loss(x, weight, shift_labels=labels, **options)
+
+
+def _by_vocabulary(head: Head, axis: str | None, table: Table) -> Head:
+    """`head` with all features, and the classes of this shard along `axis`."""
+    x, weight, lora = head
+    if table.by_features and axis is not None:
+        # Partial logits must not cross devices, so the weight does, once.
+        rows, columns = table.layout.index("V"), table.layout.index("H")
+        weight = lax.all_to_all(weight, axis, split_axis=rows, concat_axis=columns, tiled=True)
+        if lora is not None:
+            a, b = collectives.all_gather(lora.a, axis, -2, invariant=False), collectives.own_slice(lora.b, axis, -1)
+            lora = Lora(a, b, lora.ids)
+    return Head(collectives.fill_padding(x, None, table.features, 0), weight, lora)
+
+
+def _teacher_options(teacher: Head, axis: str | None, table: Table, is_split: bool, columns: int) -> dict[str, Any]:
+    """The teacher as the op takes it: without an adapter, and with the student's `columns` classes on each shard."""
+    (x, weight, lora), dim = teacher, table.layout.index("V")
+    if lora is not None:
+        x, weight = absorb_adapter(x, weight, *lora)
+    if axis is not None and not (is_split and weight.shape[dim] == columns):
+        whole = collectives.all_gather(weight, axis if is_split else None, dim, invariant=False)
+        weight = collectives.own_slice(resized(whole, columns * lax.axis_size(axis), dim), axis, dim)
+    return {"teacher_x": x, "teacher_weight": weight, "teacher_weight_layout": table.layout}
 
 
 def _vectors(ids: jax.Array, weight: jax.Array, first: jax.Array | int, table: Table, dtype: DTypeLike) -> jax.Array:

@@ -18,8 +18,16 @@ class Region:
     its data shard, and weights that only `axis` splits.
     """
 
-    def __init__(self, placement: Placement, tokens: jax.Array, weight: jax.Array, *, lookup: bool = False) -> None:
-        """`tokens` holds activations, or ids for a `lookup`."""
+    def __init__(
+        self,
+        placement: Placement,
+        tokens: jax.Array,
+        weight: jax.Array,
+        *,
+        lookup: bool = False,
+        whole_rows: bool = False,
+    ) -> None:
+        """`tokens` holds activations, or ids for a `lookup`. With `whole_rows`, data axes leave sequences whole."""
         self.placement, self.mesh = placement, mesh_of(weight, tokens)
         placement.require_axes(self.mesh)
         self.axis = None if self.mesh.empty else placement.axis
@@ -36,6 +44,11 @@ class Region:
         if self.manual_axis:
             # The caller's axis is the major one, which it would not be if it were scattered over within an open one.
             self._layout = tuple(() if dim == self._scatter_dim else axes for dim, axes in enumerate(self._layout))
+        if whole_rows:
+            self._layout = tuple(
+                tuple(name for name in axes if dim != rank - 1 or name == self.axis)
+                for dim, axes in enumerate(self._layout)
+            )
         self._token_layout = tuple(tuple(name for name in axes if name != self.axis) for axes in self._layout[:rank])
         self.data_axes = sum(self._token_layout, ())
 
@@ -63,6 +76,8 @@ class Region:
     def weight(self, value: jax.Array, split: Split, shape: tuple[int, ...]) -> Placed:
         """A parameter of stored shape `shape`."""
         value, layout = manual.parameter(value, split, shape, self.mesh, self.axis, self._manual_data_axes)
+        if self._leave_open:
+            layout = tuple(tuple(name for name in axes if name in self.mesh.manual_axes) for axes in layout)
         return Placed(value, " ".join("t" if name and name == self.axis else "_" for name in split), layout)
 
     def run(self, fn: Callable[..., Any], *operands: Any, **options: Any) -> Any:

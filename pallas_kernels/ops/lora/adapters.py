@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.ops.checks import float_array, require_shape, stray_id
 from pallas_kernels.ops.mlp.low_rank import select
+from pallas_kernels.varying import vary_together
 
 NO_ADAPTER = -1
 
@@ -107,6 +108,17 @@ def rank_features(tokens: jax.Array, stack: Stack, ids: jax.Array | None, shape:
     """(s, b), such that the adapters add `s @ b`. `tokens` is `[tokens, in]`, flattened from the axes `shape`."""
     a, b, keep = side_by_side(stack, ids, shape)
     return select(tokens @ a.astype(tokens.dtype), keep, stray_tokens(ids, stack, shape)), b
+
+
+def absorb_adapter(
+    x: jax.Array, kernel: jax.Array, a: jax.Array, b: jax.Array, ids: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """A wider `x` and a deeper `kernel`, `[in, out]`, whose plain product includes the adapter's."""
+    shape, stack = x.shape[:-1], checked_stack("", a, b, kernel.shape, transposed=False)
+    x, stack, ids = vary_together((x, stack, checked_ids(ids, shape, [stack])))
+    features, rows = rank_features(x.reshape(math.prod(shape), x.shape[-1]), stack, ids, shape)
+    wider = jnp.concatenate([x, features.reshape(*shape, features.shape[-1])], axis=-1)
+    return wider, jnp.concatenate([kernel.astype(x.dtype), rows.astype(x.dtype)])
 
 
 def _per_token(values: jax.Array, token_shape: tuple[int, ...]) -> jax.Array:

@@ -83,8 +83,8 @@ def fused_linear_distillation_loss(
     teacher_bias = checked_per_class("teacher_bias", teacher_bias, teacher_columns, classes, vocab_axis)
     teacher = Teacher(
         teacher_x,
-        _resized(teacher_weight, columns, teacher_axis),
-        None if teacher_bias is None else _resized(teacher_bias, columns, 0),
+        resized(teacher_weight, columns, teacher_axis),
+        None if teacher_bias is None else resized(teacher_bias, columns, 0),
     )
     transform = checked_transform("teacher_", teacher_softcap, teacher_logit_scale, temperature)
     return over_head(
@@ -120,7 +120,7 @@ def _require_resizable(columns: int, teacher_columns: int, vocab_size: int | Non
         raise ValueError(f"{sizes} on each shard, so their shards hold different classes; pad them to one size.")
 
 
-def _resized(array: jax.Array, size: int, axis: int) -> jax.Array:
+def resized(array: jax.Array, size: int, axis: int) -> jax.Array:
     """`array` with its padding cut or lengthened along `axis`."""
     if array.shape[axis] == size:
         return array

@@ -1,0 +1,71 @@
+"""One block of the decoder, and the two ways to run it."""
+
+from typing import Any
+
+import jax
+
+from flax_modules.decoder.attention import Attention, Tables
+from flax_modules.decoder.config import DecoderConfig
+from flax_modules.layers.mlp import GatedMLP
+from flax_modules.layers.norm import RMSNorm
+from flax_modules.layers.parameters import Layer
+
+
+class Block(Layer):
+    """Attention, then an MLP."""
+
+    def __init__(
+        self, config: DecoderConfig, window: int | None, tiled: bool, linear: dict[str, Any], norm: dict[str, Any]
+    ) -> None:
+        hidden, wide = config.hidden_size, config.intermediate_size
+        self.norms_outputs = config._family.norms_outputs
+        self.input_layernorm = RMSNorm(hidden, **norm)
+        self.self_attn = Attention(config, window, linear, norm)
+        self.post_attention_layernorm = RMSNorm(hidden, **norm)
+        mlp: dict[str, Any] = {"activation": config.activation, "use_bias": config.mlp_bias, **linear}
+        self.mlp = GatedMLP(hidden, wide, tiled=tiled, **mlp)
+        if self.norms_outputs:
+            self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
+            self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
+
+    def __call__(
+        self, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
+    ) -> jax.Array:
+        (q, k, v), x = _queries_keys_values(self, x, adapter_ids)
+        attended = self.self_attn(q, k, v, tables, segment_ids, adapter_ids)
+        if self.norms_outputs:
+            normed, x = self.pre_feedforward_layernorm.with_residual(self.post_attention_layernorm(attended), x)
+            return x + self.post_feedforward_layernorm(self.mlp(normed, adapter_ids=adapter_ids))
+        # The norms' backward kernels add up the gradients of x.
+        normed, x = self.post_attention_layernorm.with_residual(_add(x, attended), None)
+        return _add(x, self.mlp(normed, adapter_ids=adapter_ids))
+
+
+def _add(x: jax.Array, product: jax.Array) -> jax.Array:
+    """XLA makes this sum in the product's epilogue. Unless both are matrices, it copies `x` for that."""
+    width = x.shape[-1]
+    total = x.reshape(-1, width) + product.reshape(-1, width)
+    return total.reshape(x.shape, out_sharding=jax.typeof(x).sharding)
+
+
+# The backward pass runs the norm again instead of keeping its output. It needs none of the products again.
+@jax.checkpoint
+def _queries_keys_values(
+    block: Block, x: jax.Array, adapter_ids: jax.Array | None
+) -> tuple[tuple[jax.Array, jax.Array, jax.Array], jax.Array]:
+    normed, x = block.input_layernorm.with_residual(x, None)
+    return block.self_attn.project(normed, adapter_ids), x
+
+
+# Equal blocks share one trace and one lowering.
+run_block = jax.jit(Block.__call__)
+
+
+@jax.jit
+def run_block_again_backward(
+    block: Block, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
+) -> jax.Array:
+    # Transposed, this finishes the weights' gradients before the next block starts. XLA may otherwise leave them to
+    # the end of the step, and keep every block's recomputed activations until then.
+    block, x = jax.lax.optimization_barrier((block, x))
+    return jax.checkpoint(Block.__call__)(block, x, tables, segment_ids, adapter_ids)
