@@ -99,7 +99,8 @@ class _Call:
         self.layer, self.table, self.options = layer, layer._table, {"implementation": layer.implementation, **options}
         placement = layer._placement
         if (data_axis := self.options.pop("data_axis", None)) is not None:
-            placement = dataclasses.replace(placement, data_axes=as_axes(data_axis))
+            axes: tuple[Any, ...] = as_axes(data_axis)
+            placement = dataclasses.replace(placement, data_axes=axes)
         region, x, weight = layer._enter(placement, x, whole_rows=whole_rows)
         self.region, self.token_shape = region, x.shape[:-1]
         self.head = Head(

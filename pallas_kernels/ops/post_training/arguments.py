@@ -43,7 +43,7 @@ def laid_out_like(like: jax.Array, array: jax.Array) -> jax.Array:
     if layout == typed_layout(array):
         return array
     placed = like if any(typed_layout(like)) else array
-    sharding = jax.typeof(placed).sharding if isinstance(placed, jax.core.Tracer) else placed.sharding
+    sharding: Any = jax.typeof(placed).sharding if isinstance(placed, jax.core.Tracer) else placed.sharding
     return jax.reshard(array, sharding.update(spec=jax.P(*(axes or None for axes in layout))))
 
 

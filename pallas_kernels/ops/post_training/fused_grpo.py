@@ -112,7 +112,7 @@ def fused_linear_grpo_loss(
         keep_logits=keep_logits,
         implementation=implementation,
     )
-    settings = {"ignore_index": ignore_index, "needs_entropy": bool(return_metrics)}
+    settings: dict[str, Any] = {"ignore_index": ignore_index, "needs_entropy": bool(return_metrics)}
     if (constants := _constants_of_slopes(rollouts)) is None:
         found = head(settings | {"reduction": "none"})
         loss, metrics = rollouts.loss_and_metrics(-found.loss)
