@@ -1,6 +1,7 @@
 """The interpreted kernels on meshes. Pallas mistypes their outputs there, which corrupts gradients but not values."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import mlp, rows
+from pallas_kernels.reference import loss, mlp, post_training, rows
 from tests.sharding.catalogue import FSDP_MLP_SPECS, ROWS, SEQUENCE, TOKENS, fused_loss, naive_loss
 from tests.sharding.meshes import SHAPES, check, make_mesh
 from tests.support import kernels
@@ -64,6 +65,35 @@ def test_loss_kernels(shape, kind):
     specs = TOKENS, ROWS, TOKENS
     naive = functools.partial(naive_loss, vocab_size=classes - 9)
     check(make_mesh(kind, shape), in_shard_map(op, specs, P(), kind), naive, arrays, specs)
+
+
+def _grpo(fn, x, weight, labels, **options):
+    return fn(x, weight, labels, labels % 3 - 0.5, **options)
+
+
+def _distillation(fn, x, weight, labels, **options):
+    teacher = jax.lax.stop_gradient((x[..., ::-1], weight))
+    return fn(x, weight, *teacher, mask=labels >= 0, beta=0.5, **options)
+
+
+POST_TRAINING = {
+    "statistics": (operator.call, pk.token_statistics, loss.naive_token_statistics),
+    "grpo": (_grpo, pk.fused_linear_grpo_loss, post_training.fused_linear_grpo_loss),
+    "distillation": (_distillation, pk.fused_linear_distillation_loss, loss.naive_distillation_loss),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "bfloat16") for name in POST_TRAINING), ("statistics", "float16")]
+)
+@pytest.mark.exhaustive
+def test_post_training_kernels_on_a_split_vocabulary(name, dtype):
+    (call, op, naive), classes = POST_TRAINING[name], 256 - 9
+    labels = np.where(np.arange(16) % 5, np.random.default_rng(0).integers(0, classes, 16), -100).astype(np.int32)
+    arrays = normal(1, (2, 8, 64), dtype), normal(2, (256, 64), dtype, 0.2), labels.reshape(2, 8)
+    ours = functools.partial(call, op, vocab_size=classes, implementation="mosaic")
+    naive = functools.partial(call, naive, vocab_size=classes)
+    check(make_mesh("explicit", (2, 2)), ours, naive, arrays, (TOKENS, ROWS, TOKENS))
 
 
 @pytest.mark.parametrize(("shape", "save_product"), [((2, 3), False), ((2, 2), True)], ids=str)
