@@ -19,8 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     # JAX never returns memory to the driver, so leave PyTorch a share from the start.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6" if options.peers else "0.9")
-    # XLA's Triton products take minutes to tune, and most lose to cuBLAS.
-    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false")
+    # Every product is then cuBLAS's own choice. XLA's Triton products take minutes to tune, and most lose to it.
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=false --xla_gpu_autotune_level=0")
     path = options.json or (None if options.smoke else results.COMMITTED)
     try:
         selected = cases.select(options.patterns, small=options.smoke)

@@ -39,6 +39,7 @@ def cases(small: bool) -> list[Case]:
         _gated("geglu", "GeGLU", "geglu", rows(16384), width(14336), target=1.08),
         _rope("rope-heads-first", 1, *long_rope, target=1.05),
         _rope("rope-heads-last", 2, *long_rope, target=1.05),
+        *(_rope(f"rope-{head_dim}", 2, *long_rope[:-1], head_dim) for head_dim in (80, 96)),
         _cross_entropy("cross-entropy", rows(8192), width(128256), target=1.05, headline=True),
         _cross_entropy("cross-entropy-odd", rows(16384), width(50257)),
         _norm("short-rms", rows(2048), width(4096), **short),
