@@ -18,7 +18,7 @@ COMMITTED = pathlib.Path(__file__).with_name("results.json")
 
 def environment() -> Record:
     versions = {"python": platform.python_version()}
-    for package in ("jax", "flax", "torch", "triton", "liger-kernel", "transformers"):
+    for package in ("jax", "flax", "torch", "triton", "liger-kernel", "torchao", "transformers"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return {

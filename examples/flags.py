@@ -33,6 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--dtype", choices=("bfloat16", "float32"), help="to compute in; default: bfloat16, or float32 on a CPU")
     add("--remat", action="store_true", help="recompute each block in the backward pass, to save memory")
     add("--tiled-mlp", action="store_true", help="work through each MLP in tiles, to save memory")
+    add("--fp8", action="store_true", help="run the projections in FP8 where they are large enough to gain")
     add("--checkpoints", type=local_path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=count, metavar="STEPS", help=f"with --checkpoints; default: {SAVE_EVERY}")
     add("--export", type=local_path, metavar="FOLDER", help="write the trained model here, for transformers")

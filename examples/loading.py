@@ -33,6 +33,7 @@ def load(args: argparse.Namespace) -> tuple[fm.Decoder, tokenizers.Tokenizer, Da
     text = "" if records else read_text(args.text)
 
     options = {"dtype": args.dtype, "remat": args.remat, "tiled_mlp": args.tiled_mlp, "lora_rank": args.lora_rank}
+    options["fp8"] = args.fp8
     model = fm.Decoder.from_pretrained(args.model, **options) if args.model else None
     if model is None:
         tokenizer, end = new_tokenizer(text or "\n".join(record.text for record in records)), None

@@ -16,6 +16,7 @@ from interop.bridge.exchange import to_jax, to_torch
 from interop.nn.attention import dot_product_attention
 from interop.nn.functional import (
     add_rms_norm,
+    fp8_linear,
     gated_mlp,
     geglu,
     relu2,
@@ -69,6 +70,7 @@ __all__ = [
     "cross_entropy",
     "dot_product_attention",
     "dpo_loss",
+    "fp8_linear",
     "fused_linear_cross_entropy",
     "fused_linear_distillation_loss",
     "fused_linear_grpo_loss",

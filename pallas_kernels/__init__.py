@@ -3,6 +3,7 @@
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.ops.activation import geglu, relu2, swiglu
 from pallas_kernels.ops.attention.dot_product import dot_product_attention
+from pallas_kernels.ops.fp8.dot_general import fp8_dot_general
 from pallas_kernels.ops.lora.gated import lora_gated_mlp
 from pallas_kernels.ops.lora.linear import lora_linear
 from pallas_kernels.ops.loss.causal import causal_lm_loss
@@ -39,6 +40,7 @@ __all__ = [
     "dequantize_nvfp4",
     "dot_product_attention",
     "dpo_loss",
+    "fp8_dot_general",
     "fused_linear_cross_entropy",
     "fused_linear_distillation_loss",
     "fused_linear_grpo_loss",

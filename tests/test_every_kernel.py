@@ -67,6 +67,7 @@ PROGRAMS = {
     "gated MLP, not fused": lambda: in_a_loop(mlp(pk.gated_mlp, dtype=jnp.float32)),
     "tiled MLP": lambda: mlp(pk.tiled_gated_mlp, num_shards=4),
     "LoRA MLP": lambda: mlp(lora_mlp),
+    "FP8 MLP": lambda: in_a_loop(step(pk.gated_mlp, 4, array(256, 128), *[array(128, 128)] * 3, fp8=True)),
     "norm": lambda: programs.add_norm(256, 128),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),

@@ -13,7 +13,9 @@ _PLAIN = "plain JAX"
 
 def cases(small: bool) -> list[Case]:
     def case(name: str, title: str, config: DecoderConfig, batch: int, length: int, **settings: Any) -> Case:
-        return _case(name, title, *((steps.shrunk(config), 2, 16) if small else (config, batch, length)), **settings)
+        return step_case(
+            name, title, *((steps.shrunk(config), 2, 16) if small else (config, batch, length)), **settings
+        )
 
     dense = case("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, target=1 / 1.08, target_scratch_mib=16500)
     llama = steps.shrunk(steps.LLAMA_1B) if small else steps.LLAMA_1B
@@ -26,7 +28,7 @@ def cases(small: bool) -> list[Case]:
     ]
 
 
-def _case(
+def step_case(
     name: str, title: str, config: DecoderConfig, batch: int, length: int, packed: bool = False, **goals: Any
 ) -> Case:
     peer = functools.partial(steps.transformers_with_liger, config, packed=packed)

@@ -1,8 +1,8 @@
-"""Trains one model three times: in our decoder in bfloat16, and in transformers in bfloat16 and in float32.
+"""Trains one model four times: in our decoder in bfloat16 and in FP8, and in transformers in bfloat16 and float32.
 
-The three start from the same random weights, see the same batches of the example's text, and keep float32 weights in
+The four start from the same random weights, see the same batches of the example's text, and keep float32 weights in
 AdamW. They run side by side on one GPU, once for each seed. The command fails if, on average, our curve is over twice
-as far from transformers' bfloat16 curve as that is from its float32 one.
+as far from transformers' bfloat16 curve as that is from its float32 one, or if FP8 ends 0.5% away from bfloat16.
 """
 
 import argparse
@@ -39,6 +39,8 @@ SMOLLM2_135M = DecoderConfig(
     tie_word_embeddings=True,
 )
 OURS, THEIRS, EXACT = "ours, bfloat16", "transformers, bfloat16", "transformers, float32"
+FP8 = "ours, FP8"
+_LAST_STEPS = 50
 _HERE = pathlib.Path(__file__).parent
 _BETAS, _EPSILON, _DECAY, _CLIP = (0.9, 0.95), 1e-8, 0.1, 1.0
 
@@ -49,14 +51,14 @@ class Run:
     steps: int = 200
     batch: int = 8
     sequence: int = 256
-    peak_rate: float = 3e-4
-    # Rounding decides at which step a run meets a spike, so one seed's distances are largely chance.
+    # At higher rates the loss has spikes, and rounding decides at which step a run meets them.
+    peak_rate: float = 1e-4
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
 
     def rates(self) -> np.ndarray:
-        """A linear warm-up over a tenth of the steps, under a cosine decay."""
+        """A linear warm-up over a quarter of the steps, under a cosine decay."""
         progress = (np.arange(self.steps) + 1) / self.steps
-        return np.float32(self.peak_rate) * np.minimum(1, 10 * progress) * (0.55 + 0.45 * np.cos(np.pi * progress))
+        return np.float32(self.peak_rate) * np.minimum(1, 4 * progress) * (0.55 + 0.45 * np.cos(np.pi * progress))
 
     def weights(self, shapes: dict[str, tuple[int, ...]], seed: int) -> dict[str, np.ndarray]:
         random = np.random.default_rng(seed)
@@ -68,8 +70,8 @@ class Run:
         }
 
 
-def in_our_decoder(run: Run, batches: np.ndarray, dtype: str) -> dict[str, Any]:
-    model = nnx.eval_shape(lambda: Decoder(run.config, dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0)))
+def in_our_decoder(run: Run, batches: np.ndarray, dtype: str, **options: Any) -> dict[str, Any]:
+    model = nnx.eval_shape(lambda: Decoder(run.config, dtype=jnp.dtype(dtype), **options, rngs=nnx.Rngs(0)))
     rates = jnp.asarray(run.rates(), jnp.float32)
     adamw = optax.adamw(lambda step: rates[step], *_BETAS, eps=_EPSILON, weight_decay=_DECAY)
     rule = optax.chain(optax.clip_by_global_norm(_CLIP), adamw)
@@ -133,9 +135,10 @@ def measure(run: Run) -> dict[str, Any]:
     tokens = encode(new_tokenizer(text), text)
     batches = np.stack([batch_at(step, tokens, run.batch, run.sequence) for step in range(run.steps)])
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         futures = {
             OURS: pool.submit(in_our_decoder, run, batches, "bfloat16"),
+            FP8: pool.submit(in_our_decoder, run, batches, "bfloat16", fp8="always"),
             THEIRS: pool.submit(in_transformers, run, batches, "bfloat16"),
             EXACT: pool.submit(in_transformers, run, batches, "float32"),
         }
@@ -147,14 +150,24 @@ def gap(record: dict[str, Any], first: str, second: str) -> np.ndarray:
     return np.abs(np.subtract(record[first]["losses"], record[second]["losses"]))
 
 
+def final_losses(record: dict[str, Any], name: str) -> np.ndarray:
+    """For each seed, the mean over the last steps."""
+    return np.asarray(record[name]["losses"])[:, -_LAST_STEPS:].mean(axis=1)
+
+
 def draw(record: dict[str, Any], path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    for name, colour, width in ((EXACT, "#8f9aa8", 4), (THEIRS, "#3f6fb5", 2), (OURS, "#d1410c", 0.8)):
+    for name, colour, width in (
+        (EXACT, "#8f9aa8", 4),
+        (THEIRS, "#3f6fb5", 2),
+        (OURS, "#d1410c", 0.8),
+        (FP8, "#4c9f8b", 0.5),
+    ):
         curves.plot(record[name]["losses"][0], color=colour, linewidth=width, label=name)
-    for name, colour in ((EXACT, "#8f9aa8"), (OURS, "#d1410c")):
+    for name, colour in ((EXACT, "#8f9aa8"), (OURS, "#d1410c"), (FP8, "#4c9f8b")):
         gaps.semilogy(gap(record, name, THEIRS).mean(axis=0), color=colour, linewidth=1, label=name)
     seeds = record["seeds"]
     titles = f"Training loss, seed {seeds[0]}", f"Distance from {THEIRS}, mean of {len(seeds)} seeds"
@@ -177,12 +190,18 @@ def main() -> None:
     if not args.report:
         args.json.write_text(json.dumps(measure(Run(seeds=tuple(args.seed)))) + "\n", encoding="utf-8")
     record = json.loads(args.json.read_text(encoding="utf-8"))
-    for pair in ((OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT)):
-        by_seed = gap(record, *pair).mean(axis=1)
-        print(f"{' against '.join(pair)}: mean {by_seed.mean():.4f}; by seed {by_seed.round(4)}")
+    for first, second in ((OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT), (FP8, OURS)):
+        paired = final_losses(record, first) - final_losses(record, second)
+        error = paired.std(ddof=1) / len(paired) ** 0.5 if len(paired) > 1 else np.nan
+        print(
+            f"{first} against {second}: mean distance {gap(record, first, second).mean():.4f}; "
+            f"ends {paired.mean():+.4f} (standard error {error:.4f}) from {final_losses(record, second).mean():.3f}"
+        )
     draw(record, args.plot)
     if not gap(record, OURS, THEIRS).mean() <= 2 * gap(record, THEIRS, EXACT).mean():
         raise SystemExit("Our curve is too far from transformers'.")
+    if not abs(final_losses(record, FP8).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
+        raise SystemExit("FP8 ends too far from bfloat16.")
 
 
 if __name__ == "__main__":

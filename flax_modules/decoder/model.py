@@ -16,6 +16,7 @@ from flax_modules.decoder.block import Block, run_block, run_block_again_backwar
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.inputs import Batch
 from flax_modules.layers import arguments
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer, Weights
 from flax_modules.layers.vocabulary import Embedding, LMHead
@@ -36,6 +37,7 @@ class Decoder(Layer):
     Args:
       remat: Keep only each block's input, and run the block again in the backward pass.
       tiled_mlp: Keep only each MLP's input, and work through its tokens in tiles.
+      fp8: As in `Linear`, for the projections of attention and of the MLPs. The head stays as it is.
       axis: The mesh axis that splits the heads, the MLPs and the vocabulary. The default may be absent from the mesh.
       fsdp_axis: The mesh axis that splits the matrices at rest. The default may be absent from the mesh.
       lora_rank: Gives every projection of attention and of the MLPs an adapter, as `add_lora` does.
@@ -49,6 +51,7 @@ class Decoder(Layer):
         *,
         remat: bool = False,
         tiled_mlp: bool = False,
+        fp8: Fp8 = False,
         axis: str | None = DEFAULT_AXIS,
         fsdp_axis: str | None = _DEFAULT_FSDP_AXIS,
         lora_rank: int | None = None,
@@ -71,7 +74,8 @@ class Decoder(Layer):
 
         sizes = config.vocab_size, config.hidden_size
         self.embed_tokens = Embedding(*sizes, parallel="vocab", gather_output=True, embedding_init=init, **split)
-        self.layers = nnx.List(Block(config, window, tiled_mlp, linear, norm) for window in config.windows)
+        projection = {"fp8": fp8, **linear}
+        self.layers = nnx.List(Block(config, window, tiled_mlp, projection, norm) for window in config.windows)
         self.norm = RMSNorm(config.hidden_size, **norm)
         if not config.tie_word_embeddings:
             self.lm_head = LMHead(*sizes, parallel="vocab", gather_output=True, **linear)

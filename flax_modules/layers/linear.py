@@ -1,5 +1,6 @@
 """Linear layers: whole, or split by columns or by rows."""
 
+import functools
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,6 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels
 from flax_modules.layers import arguments, products
+from flax_modules.layers import fp8 as fp8_option
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
 from flax_modules.layers.parameters import Initializer, Storage, Weights
 from flax_modules.lora.adapter import Adaptable, Lora, as_options
@@ -34,15 +37,20 @@ class Projection(NamedTuple):
         return self.lora is not None and self.lora.ids is not None
 
 
-def project(x: jax.Array, weights: Projection) -> jax.Array:
+def project(
+    x: jax.Array, weights: Projection, fp8: Fp8 = False, implementation: Implementation | None = None
+) -> jax.Array:
     if isinstance(weights.kernel, Nvfp4Kernel):
         y = weights.kernel.multiply(x)
-        if weights.lora is not None:
-            y += pallas_kernels.lora_linear(x, None, **as_options(weights.lora))
+    elif fp8_option.applies(fp8, x, weights.kernel):
+        axes = ((x.ndim - 1,), (0,)), ((), ())
+        y = pallas_kernels.fp8_dot_general(x, weights.kernel, axes, None, x.dtype, implementation=implementation)
     elif weights.lora is not None:
         return pallas_kernels.lora_linear(x, weights.kernel, bias=weights.bias, **as_options(weights.lora))
     else:
         y = products.multiply(x, weights.kernel)
+    if weights.lora is not None:
+        y += pallas_kernels.lora_linear(x, None, **as_options(weights.lora))
     return y if weights.bias is None else add_bias(y, weights.bias)
 
 
@@ -61,8 +69,11 @@ class Linear(Adaptable):
       lora_rank: Adds a trainable adapter, `lora_alpha / lora_rank * (x @ lora_a) @ lora_b`, kept in float32.
       lora_alpha: By default, `lora_rank`.
       dtype: The dtype to compute in. By default, the promotion of the input's and the parameters'.
-      implementation: Accepted like every layer's. A bare product is XLA's either way.
+      fp8: Multiply in FP8 where the product is large enough to gain, or with "always", at any size.
+      implementation: What quantises for FP8. Any other product is XLA's either way.
     """
+
+    fp8: Fp8 = False
 
     def __init__(
         self,
@@ -83,6 +94,7 @@ class Linear(Adaptable):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
         bias_init: Initializer = DEFAULT_BIAS_INIT,
+        fp8: Fp8 = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -95,6 +107,7 @@ class Linear(Adaptable):
         self.reduce_output = self._check_reduce_output(reduce_output)
         self.dtype = dtype
         self.param_dtype = param_dtype
+        self.fp8 = fp8_option.checked(fp8)
         self.implementation = arguments.known_implementation(implementation)
         self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
 
@@ -120,11 +133,12 @@ class Linear(Adaptable):
         region = Region(self._placement, x, self.kernel[...])
         inputs = region.features(x, self.in_features, split=self.parallel == "row")
         weights = self._projection(region, x.dtype, adapter_ids)
+        options = {"fp8": self.fp8, "implementation": self.implementation, **self._tiling()}
         if self.parallel == "row" or not reduce:
             unbiased = weights._replace(bias=None)
-            return region.run_and_sum(_linear, inputs, unbiased, bias=weights.bias, reduce=reduce, **self._tiling())
+            return region.run_and_sum(_linear, inputs, unbiased, bias=weights.bias, reduce=reduce, **options)
         results, gather_axis = ("... _", region.axis) if self.gather_output else ("... t", None)
-        return region.run(_linear, inputs, weights, results=results, gather_axis=gather_axis, **self._tiling())
+        return region.run(_linear, inputs, weights, results=results, gather_axis=gather_axis, **options)
 
     def _projection(self, region: Region, dtype: DTypeLike, adapter_ids: ArrayLike | None) -> Projection:
         bias = None if self.bias is None else self._bias_storage.operand(region, self.bias, dtype)
@@ -165,7 +179,8 @@ def _linear(
     gather_axis: str | None = None,
     tiled: bool = False,
     num_shards: int | None = None,
+    **options: Any,
 ) -> jax.Array:
-    tiled = tiled and not weights.per_request
-    y = pallas_kernels.tiled(project, x, weights, num_shards=num_shards) if tiled else project(x, weights)
+    tiled, fn = tiled and not weights.per_request, functools.partial(project, **options)
+    y = pallas_kernels.tiled(fn, x, weights, num_shards=num_shards) if tiled else fn(x, weights)
     return collectives.all_gather(y, gather_axis, -1, invariant=True)

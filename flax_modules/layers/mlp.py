@@ -11,6 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 import pallas_kernels
 from flax_modules.layers import arguments
+from flax_modules.layers import fp8 as fp8_option
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.linear import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Linear, Projection, project
 from flax_modules.layers.nvfp4_kernel import Nvfp4Kernel
 from flax_modules.layers.parameters import Initializer, Layer
@@ -38,6 +40,7 @@ PLAIN_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 class _FeedForward(Layer):
     up_proj: Linear
     down_proj: Linear
+    fp8: Fp8 = False
 
     def _build(
         self,
@@ -52,6 +55,7 @@ class _FeedForward(Layer):
         self.reduce_output = reduce_output
         self.dtype = shared["dtype"]
         self.param_dtype = shared["param_dtype"]
+        self.fp8 = shared["fp8"]
         self.implementation = shared["implementation"]
         require_divisible("intermediate_size", intermediate_size, shared["axis"])
         require_divisible("hidden_size", hidden_size, shared["fsdp_axis"])
@@ -79,6 +83,7 @@ class _FeedForward(Layer):
             down._replace(bias=None),
             bias=down.bias,
             reduce=self.reduce_output if reduce_output is None else reduce_output,
+            fp8=self.fp8,
             implementation=self.implementation,
             **options,
         )
@@ -122,6 +127,7 @@ class GatedMLP(_FeedForward):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
         bias_init: Initializer = DEFAULT_BIAS_INIT,
+        fp8: Fp8 = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -150,6 +156,7 @@ class GatedMLP(_FeedForward):
             param_dtype=param_dtype,
             kernel_init=kernel_init,
             bias_init=bias_init,
+            fp8=fp8,
             implementation=implementation,
             rngs=rngs,
         )
@@ -189,6 +196,7 @@ class MLP(_FeedForward):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
         bias_init: Initializer = DEFAULT_BIAS_INIT,
+        fp8: Fp8 = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -216,6 +224,7 @@ class MLP(_FeedForward):
             param_dtype=param_dtype,
             kernel_init=kernel_init,
             bias_init=bias_init,
+            fp8=fp8,
             implementation=implementation,
             rngs=rngs,
         )
@@ -243,18 +252,19 @@ def _gated_mlp(
     tiled: bool,
     num_shards: int | None,
     save_product: bool,
+    fp8: Fp8,
     **options: Any,
 ) -> jax.Array:
     kernels = gate.kernel, up.kernel, down.kernel
     if any(isinstance(kernel, Nvfp4Kernel) for kernel in kernels):
         raise TypeError("GatedMLP takes no Nvfp4Linear, since it is one fused op; call its three layers yourself.")
-    options |= {"gate_bias": gate.bias, "up_bias": up.bias}
+    options |= {"gate_bias": gate.bias, "up_bias": up.bias, "fp8": fp8_option.applies(fp8, x, gate.kernel)}
     adapters: dict[str, Any] = {}
     for name, layer in {"gate": gate, "up": up, "down": down}.items():
         if layer.lora is not None:
             adapters |= {f"{name}_lora_a": layer.lora.a, f"{name}_lora_b": layer.lora.b, "adapter_ids": layer.lora.ids}
     if adapters:
-        static = {name: options.pop(name) for name in ("activation", "implementation")}
+        static = {name: options.pop(name) for name in ("activation", "fp8", "implementation")}
         static["save_product"] = save_product
         arrays = {"gate_kernel": gate.kernel, "up_kernel": up.kernel, "down_kernel": down.kernel} | adapters | options
 
@@ -278,9 +288,10 @@ def _plain_mlp(
     down: Projection,
     *,
     activation: Callable[[jax.Array], jax.Array],
+    fp8: Fp8,
     implementation: Implementation | None,
 ) -> jax.Array:
-    hidden = project(x, up)
+    hidden = project(x, up, fp8, implementation)
     if isinstance(down.kernel, Nvfp4Kernel):
         # XLA may skip this rounding inside a fusion, and the fused and unfused routes would then give other codes.
         hidden = jax.lax.optimization_barrier(hidden)
@@ -289,4 +300,4 @@ def _plain_mlp(
             return down.kernel.multiply_relu2(hidden)
     if activation is pallas_kernels.relu2:
         activation = functools.partial(pallas_kernels.relu2, implementation=implementation)
-    return project(activation(hidden), down)
+    return project(activation(hidden), down, fp8, implementation)

@@ -10,6 +10,7 @@ from torch import Tensor
 import pallas_kernels
 from interop.bridge.autograd import autocast
 from interop.nn.buckets import tokenwise
+from pallas_kernels.internal import add_bias
 
 # A row of zeros has no norm at `eps=0`.
 rms_norm = tokenwise(pallas_kernels.rms_norm, x=1)
@@ -42,6 +43,17 @@ def tiled_gated_mlp(x: Tensor, gate_kernel: Tensor, up_kernel: Tensor, down_kern
 
 def tiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, num_shards: int | None = None) -> Tensor:
     """`torch.nn.functional.linear`, a piece of the tokens at a time. `weight` is `[out, in]`."""
+    _check_linear(x, weight, bias)
+    return _tiled_linear(autocast(x), weight, bias, num_shards=num_shards)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """`torch.nn.functional.linear` through `pallas_kernels.fp8_dot_general`. `weight` is `[out, in]`."""
+    _check_linear(x, weight, bias)
+    return _fp8_linear(autocast(x), weight, bias, **options)
+
+
+def _check_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"weight has shape {tuple(weight.shape)} and x {tuple(x.shape)}; pass [out, in] and [..., in]."
@@ -50,7 +62,12 @@ def tiled_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, num_s
         raise ValueError(f"bias has shape {tuple(bias.shape)}; it must be ({weight.shape[0]},), one for each output.")
     if not x.is_floating_point():
         raise TypeError(f"x has dtype {x.dtype}; cast it to float32, bfloat16 or float16.")
-    return _tiled_linear(autocast(x), weight, bias, num_shards=num_shards)
+
+
+@functools.partial(tokenwise, x=0)
+def _fp8_linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None, **options: Any) -> jax.Array:
+    y = pallas_kernels.fp8_dot_general(x, weight, (((x.ndim - 1,), (1,)), ((), ())), None, x.dtype, **options)
+    return y if bias is None else add_bias(y, bias)
 
 
 @functools.partial(tokenwise, x=0)

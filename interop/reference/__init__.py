@@ -5,6 +5,7 @@ They run in float64 too. The layers hold their weights in PyTorch's order.
 """
 
 from interop.reference.attention import dot_product_attention
+from interop.reference.fp8 import fp8_dot_general
 from interop.reference.layers import MLP, Embedding, GatedMLP, Linear, LMHead, RMSNorm, TiledLinear
 from interop.reference.lora import lora_gated_mlp, lora_linear
 from interop.reference.loss import (
@@ -56,6 +57,7 @@ __all__ = [
     "dequantize_nvfp4",
     "dot_product_attention",
     "dpo_loss",
+    "fp8_dot_general",
     "fused_linear_cross_entropy",
     "fused_linear_distillation_loss",
     "fused_linear_grpo_loss",

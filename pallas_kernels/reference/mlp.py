@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
@@ -37,4 +37,4 @@ def gated_mlp(
 ) -> jax.Array:
     gate = _linear(x, gate_kernel, gate_bias, kernel_layout)
     up = _linear(x, up_kernel, up_bias, kernel_layout)
-    return _linear(_ACTIVATIONS[activation](gate) * up, down_kernel, down_bias, kernel_layout)
+    return _linear(ACTIVATIONS[activation](gate) * up, down_kernel, down_bias, kernel_layout)

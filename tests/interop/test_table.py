@@ -60,6 +60,8 @@ def test_every_option_of_every_public_op_has_a_row():
     """tests/test_catalogue.py holds the table's ops to the catalogue's."""
     # These need a mesh, have no counterpart in the reference, or only forward to an op whose rows cover them.
     elsewhere = {"implementation", "return_metrics", "vocab_axis", "data_axis", "options", "fn", "params"}
+    # Between an MLP's products FP8's roundings magnify any last bit, so tests/fp8 has limits of its own for that.
+    elsewhere.add("fp8")
     forwarding = {"add_rms_norm", "apply_rotary_pos_emb", "tiled_gated_mlp", "causal_lm_loss"}
     for op in {name for name in pallas_kernels.__all__ if name.islower()} - forwarding:
         covered = {

@@ -12,7 +12,7 @@ import numpy as np
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import attention, lora, loss, mlp, post_training, rows
+from pallas_kernels.reference import attention, fp8, lora, loss, mlp, post_training, rows
 from tests.support.accuracy import normal
 
 # Every mesh of the tests divides these.
@@ -163,6 +163,7 @@ _GRPO = functools.partial(call, "fused_linear_grpo_loss", "old_log_probs", "ref_
 _GSPO = {"importance_sampling_level": "sequence", "loss_type": "grpo"}
 _ROLLOUTS = X, HEAD, LABELS, ADVANTAGES, *LOG_PROBS[:2]
 _DISTILLATION = functools.partial(call, "fused_linear_distillation_loss", "mask")
+_LINEAR = ((2,), (0,)), ((), ())
 _LORA_MLP = call(
     "lora_gated_mlp", "gate_kernel", "up_kernel", "down_kernel", "up_lora_a", "up_lora_b", "down_lora_a", "down_lora_b"
 )
@@ -260,6 +261,13 @@ CASES = {
         (TOKENS, *MLP_SPECS, P(), COLUMNS, ROWS, P()),
         reduce(_N * H, _N * H, *[H * RANK, RANK * F // 4] * 2),
         frozen=(1, 2, 3),
+    ),
+    "fp8_dot_general, FSDP": Case(
+        call("fp8_dot_general", dimension_numbers=_LINEAR),
+        lambda x, kernel: fp8.dot_general(x, kernel, _LINEAR),
+        (X, KERNELS[0]),
+        (TOKENS, P("data", "model")),
+        gather(_W) + scatter(_W // 2) + reduce(_N * H),
     ),
     "cross_entropy": Case(
         call("cross_entropy"),

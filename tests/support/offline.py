@@ -17,7 +17,8 @@ from tests.support import jax_internals
 
 HOPPER = (9, 0)
 
-_TARGET = """platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{
+_TARGET = """platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} runtime_version {{ major: 13 }}
+gpu_device_info {{
   cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
   core_count: 132 fpus_per_core: 128 clock_rate_ghz: 2
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048

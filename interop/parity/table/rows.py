@@ -45,8 +45,8 @@ class Row:
     float32: tuple[str, ...] = ()
 
     def applies_to(self, dtype: torch.dtype) -> bool:
-        """Tables are always float32, and a mixture of dtypes needs a second one."""
-        return not self.float32 if dtype == torch.float32 else self.op != "rope_tables"
+        """Tables are always float32, and a mixture of dtypes needs a second one. FP8's sums keep 14 bits."""
+        return not self.float32 and self.op != "fp8_dot_general" if dtype == torch.float32 else self.op != "rope_tables"
 
     def tensors(self, dtype: torch.dtype, device: torch.device | str) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
@@ -125,6 +125,10 @@ def _mlp(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) ->
 
 def _linear(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
     return {"x": normal(*TOKENS, HIDDEN), "kernel": _kernel(normal, HIDDEN, INTERMEDIATE, options)}
+
+
+def _operands(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {"lhs": normal(*TOKENS, HIDDEN) * normal(*TOKENS, 1).exp(), "rhs": normal(HIDDEN, HIDDEN) / HIDDEN**0.5}
 
 
 def _wide(normal: Normal, extras: tuple[str, ...], options: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -311,6 +315,8 @@ ROWS = [
     _row("lora_gated_mlp", adapted(_mlp), "per token", "biases", activation="gelu_tanh", kernel_layout="OI"),
     _row("fused_linear_cross_entropy", adapted(_fused), label="adapter"),
     _row("fused_linear_cross_entropy", adapted(_fused), "per sequence", label="adapter per sequence"),
+    _row("fp8_dot_general", _operands, label="[in, out]", dimension_numbers=(((2,), (0,)), ((), ()))),
+    _row("fp8_dot_general", _operands, label="[out, in]", dimension_numbers=(((2,), (1,)), ((), ()))),
     _row("nvfp4_global_scale", _wide),
     _row("quantize_nvfp4", _wide),
     _row("quantize_nvfp4", _wide, global_scale=100.0, swizzled=False),

@@ -6,6 +6,7 @@ overlap is written twice with the same values, by one block, and is left out of 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -179,6 +180,11 @@ class Walk:
     def each(self, block: jax.Array, body: Callable[[jax.Array], None]) -> None:
         """Runs `body(first_row)` for each tile of `block`."""
         self.fold(block, lambda step, _: body(self.first_row(block, step)), None)
+
+
+def over_pieces(within: Callable[..., jax.Array], between: Callable[..., jax.Array], pieces: Any) -> jax.Array:
+    # Mosaic reduces a tiled layout one axis at a time.
+    return functools.reduce(between, (within(within(values, axis=1), axis=0) for values in pieces))
 
 
 def padded(array: jax.Array, least: int, axis: int = 0) -> jax.Array:

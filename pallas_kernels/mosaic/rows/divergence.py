@@ -10,7 +10,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.logits import Transform, divergence_terms
 from pallas_kernels.mosaic import rows
-from pallas_kernels.mosaic.rows.logits import Problem, Segments, over_pieces, run_over_logits, widened, without_padding
+from pallas_kernels.mosaic.rows import over_pieces
+from pallas_kernels.mosaic.rows.logits import Problem, Segments, run_over_logits, widened, without_padding
 
 
 def compare(

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.logits import LEAST_LOG, Transform
 from pallas_kernels.mosaic import rows
+from pallas_kernels.mosaic.rows import over_pieces
 from pallas_kernels.varying import vary_together
 
 _LOG2_E = math.log2(math.e)
@@ -206,8 +207,3 @@ def _class_weights(piece: rows.Piece, refs: Problem, start: jax.Array) -> jax.Ar
 
 def _exp(values: jax.Array) -> jax.Array:
     return jnp.exp2(values * _LOG2_E)
-
-
-def over_pieces(within: Callable[..., jax.Array], between: Callable[..., jax.Array], pieces: Any) -> jax.Array:
-    # Mosaic reduces a tiled layout one axis at a time.
-    return functools.reduce(between, (within(within(values, axis=1), axis=0) for values in pieces))

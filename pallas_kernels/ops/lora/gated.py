@@ -41,6 +41,7 @@ def lora_gated_mlp(
     activation: Activation = "silu",
     kernel_layout: KernelLayout = "IO",
     save_product: bool = True,
+    fp8: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`gated_mlp`, with any of its three layers adapted as in `lora_linear`.
@@ -73,11 +74,10 @@ def lora_gated_mlp(
         ids,
         whole="h o",
         summed="f",
-        keeps="... f, ... f",
         activation=activation,
         layout=kernel_layout,
-        save_product=gated.may_save_product(save_product, x, weights),
         implementation=implementation,
+        **gated.saving(x, weights, save_product, fp8),
     )
 
 

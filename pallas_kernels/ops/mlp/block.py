@@ -1,13 +1,18 @@
 """The forward and backward steps of a gated MLP on a matrix of tokens. The plain, tiled and LoRA ops share them."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 from jax.typing import DTypeLike
 
+from pallas_kernels import activations
+from pallas_kernels.fp8_scales import dense
 from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
 from pallas_kernels.ops import activation as rows
+from pallas_kernels.ops.fp8 import quantize
+from pallas_kernels.ops.fp8.products import Fp8Kernel
 from pallas_kernels.ops.mlp import products
 from pallas_kernels.ops.mlp.arguments import Weights
 from pallas_kernels.ops.mlp.low_rank import NO_TERMS, Terms, as_depth, times
@@ -21,10 +26,19 @@ Inner = tuple[Any, Any, Any]
 READ_PRODUCT = frozenset({"down_kernel", "down_a", "down_b"})
 
 
-def in_dtype(weights: Weights, dtype: DTypeLike) -> Weights:
-    """Casts the kernels to the dtype that the products run in."""
-    gate, up, down = (kernel.astype(dtype) for kernel in weights[:3])
+def for_products(how: MlpStrategy, weights: Weights, dtype: DTypeLike) -> Weights:
+    """Rounds the kernels to what the products run in."""
+
+    def rounded(kernel: jax.Array) -> Any:
+        return Fp8Kernel.of(how.implementation, kernel, how.layout) if how.fp8 else kernel.astype(dtype)
+
+    gate, up, down = map(rounded, weights[:3])
     return weights._replace(gate_kernel=gate, up_kernel=up, down_kernel=down)
+
+
+def operand(how: MlpStrategy, tokens: jax.Array) -> Any:
+    """x or dy as the steps below take them."""
+    return quantize.by_rows(how.implementation, tokens) if how.fp8 else tokens
 
 
 def forward(
@@ -34,9 +48,9 @@ def forward(
     h, *kept = _gated_product(how, x, weights, lora, keep)
     if keep and how.saves_product:
         kept.append(h)
-    y = products.project(h, weights.down_kernel, weights.down_bias, how.layout)
+    y = dense(products.project(h, weights.down_kernel, weights.down_bias, how.layout))
     if lora.down_a is not None:
-        y += times(lora.columns(products.twin(h, y)), lora.down_b)
+        y += times(lora.columns(products.twin(dense(h), y)), lora.down_b)
     return [y, *kept]
 
 
@@ -46,7 +60,7 @@ def inner_from_saved(
     """Writes dgate and dup over the two arrays that `forward` kept."""
     gate, other = kept
     if not _reaches_gate_or_up(wanted):
-        return None, None, other if how.saves_product else rows.product(how.activation, how.implementation, gate, other)
+        return None, None, other if how.saves_product else _between_products(how, gate, other, keep=False)[0]
     down, adapted = weights.down_kernel, lora.down_a is not None
     if how.fused:
         extra = as_depth(lora.column_gradient(dy), [lora.down_a.T], how.layout == "IO") if adapted else None
@@ -55,7 +69,11 @@ def inner_from_saved(
         return kernels.gradients_from_saved(how.activation, dy, down, gate, other, **options)
     dh = products.input_gradient(products.twin(dy, gate) if adapted else dy, down, how.layout)
     if adapted:
-        dh += times(lora.column_gradient(dy), lora.down_a.T)
+        dh = dense(dh) + times(lora.column_gradient(dense(dy)), lora.down_a.T)
+    if how.fp8:
+        formula = functools.partial(activations.gated_gradients, how.activation)
+        dgate, dup, h = quantize.results_by_rows(how.implementation, "gated_fp8_backward", formula, [*kept, dh], 3)
+        return dgate, dup, h
     return rows.gradients_and_product(how.activation, how.implementation, gate, other, dh, overwrite=True)
 
 
@@ -83,19 +101,19 @@ def gradients(
     dgate, dup, h = inner
     back, summed, layout = products.input_gradient, products.kernel_gradient, how.layout
     formulas = {
-        "x": lambda _: back(dgate, weights.gate_kernel, layout) + back(dup, weights.up_kernel, layout),
+        "x": lambda _: dense(back(dgate, weights.gate_kernel, layout)) + dense(back(dup, weights.up_kernel, layout)),
         "gate_kernel": lambda dtype: summed(x, dgate, layout, dtype),
         "up_kernel": lambda dtype: summed(products.twin(x, dup) if "gate_kernel" in dtypes else x, dup, layout, dtype),
         "down_kernel": lambda dtype: summed(h, dy, layout, dtype),
-        "gate_bias": lambda dtype: products.bias_gradient(dgate, dtype),
-        "up_bias": lambda dtype: products.bias_gradient(dup, dtype),
-        "down_bias": lambda dtype: products.bias_gradient(dy, dtype),
-        "features": lambda _: times(dgate, lora.gate_b.T) + times(dup, lora.up_b.T),
-        "gate_b": lambda dtype: summed(lora.features, dgate, "IO", dtype),
-        "up_b": lambda dtype: summed(products.twin(lora.features, dup), dup, "IO", dtype),
-        "down_a": lambda dtype: summed(h, lora.column_gradient(dy), "IO", dtype),
+        "gate_bias": lambda dtype: products.bias_gradient(dense(dgate), dtype),
+        "up_bias": lambda dtype: products.bias_gradient(dense(dup), dtype),
+        "down_bias": lambda dtype: products.bias_gradient(dense(dy), dtype),
+        "features": lambda _: times(dense(dgate), lora.gate_b.T) + times(dense(dup), lora.up_b.T),
+        "gate_b": lambda dtype: summed(lora.features, dense(dgate), "IO", dtype),
+        "up_b": lambda dtype: summed(products.twin(lora.features, dup), dense(dup), "IO", dtype),
+        "down_a": lambda dtype: summed(dense(h), lora.column_gradient(dense(dy)), "IO", dtype),
         # Saved, the columns would differ between the shards of the intermediate features, which no sharding describes.
-        "down_b": lambda dtype: summed(lora.columns(h), dy, "IO", dtype),
+        "down_b": lambda dtype: summed(lora.columns(dense(h)), dense(dy), "IO", dtype),
     }
     return {name: formulas[name](dtype) for name, dtype in dtypes.items()}
 
@@ -121,6 +139,7 @@ def _gate_and_up(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms) 
     up = products.project(products.twin(x, gate), weights.up_kernel, weights.up_bias, how.layout)
     if lora.features is None:
         return [gate, up]
+    gate, up = dense(gate), dense(up)
     return [gate + times(lora.features, lora.gate_b), up + times(products.twin(lora.features, up), lora.up_b)]
 
 
@@ -130,9 +149,18 @@ def _gated_product(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms
         layers = _input_layers(how, weights)
         extra = None if lora.features is None else as_depth(lora.features, [lora.gate_b, lora.up_b], layers.transposed)
         return kernels.gated_product(how.activation, x, layers, keep=kept if keep else "nothing", extra=extra)
-    gate, up = _gate_and_up(how, x, weights, lora)
-    h = rows.product(how.activation, how.implementation, gate, up)
-    return [h, gate, up] if keep else [h]
+    return _between_products(how, *_gate_and_up(how, x, weights, lora), keep=keep)
+
+
+def _between_products(how: MlpStrategy, gate: Any, up: Any, *, keep: bool) -> list[Any]:
+    count = 3 if keep else 1
+    if not how.fp8:
+        return [rows.product(how.activation, how.implementation, gate, up), gate, up][:count]
+
+    def formula(gate: jax.Array, up: jax.Array) -> list[jax.Array]:
+        return [activations.activate(how.activation, gate) * up, gate, up][:count]
+
+    return quantize.results_by_rows(how.implementation, "gated_fp8_forward", formula, [gate, up], count)
 
 
 def _input_layers(how: MlpStrategy, weights: Weights) -> kernels.GateAndUp:

@@ -1,5 +1,6 @@
 """`gated_mlp`, which saves x and two intermediate arrays. `lora_gated_mlp` runs through it too."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -33,6 +34,7 @@ def gated_mlp(
     activation: Activation = "silu",
     kernel_layout: KernelLayout = "IO",
     save_product: bool = True,
+    fp8: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`(activation(x @ gate_kernel) * (x @ up_kernel)) @ down_kernel`, in the dtype of `x`.
@@ -54,6 +56,7 @@ def gated_mlp(
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       save_product: Where the activation runs inside bfloat16 products, keep the product in place of up, which is
         faster and needs less scratch. False keeps up, for products that underflow while their gradients matter.
+      fp8: Run all nine products in FP8, and keep x, gate and up in 8 bits.
       implementation: "mosaic", "xla", or None for the kernel wherever it can run.
 
     Returns:
@@ -64,15 +67,15 @@ def gated_mlp(
     weights = arguments.check_weights(x, given, kernel_layout)
     checks.require_activation(activation)
     options = {"activation": activation, "layout": kernel_layout, "implementation": implementation}
-    save_product = may_save_product(save_product, x, weights)
-    return arguments.run_sharded(
-        "gated_mlp", _local, x, weights, keeps="... f, ... f", save_product=save_product, **options
-    )
+    return arguments.run_sharded("gated_mlp", _local, x, weights, **saving(x, weights, save_product, fp8), **options)
 
 
-def may_save_product(requested: bool, x: jax.Array, weights: Weights) -> bool:
-    """A shard's size decides whether the product is saved, and the two passes have to agree on that."""
-    return bool(requested) and not is_left_to_compiler(x, *weights)
+def saving(x: jax.Array, weights: Weights, save_product: bool, fp8: bool) -> dict[str, Any]:
+    """The options of `run_on_shards` and `on_matrix` that decide what the backward pass keeps."""
+    if fp8:
+        return {"fp8": True}
+    # A shard's size decides whether the product is saved, and the two passes have to agree on that.
+    return {"keeps": "... f, ... f", "save_product": bool(save_product) and not is_left_to_compiler(x, *weights)}
 
 
 def _local(x: jax.Array, *arrays: Any, **options: Any) -> jax.Array:
@@ -90,14 +93,16 @@ def on_matrix(op: str, x: jax.Array, weights: Weights, lora: Terms, **options: A
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _gated_mlp(how: MlpStrategy, x: jax.Array, weights: Weights, lora: Terms) -> jax.Array:
-    return block.forward(how, x, block.in_dtype(weights, x.dtype), lora)[0]
+    return block.forward(how, block.operand(how, x), block.for_products(how, weights, x.dtype), lora)[0]
 
 
 def _forward(how: MlpStrategy, *primals: Any) -> tuple[jax.Array, Any]:
     x, weights, lora = primals
     flags = Wanted.of([x, *weights, *lora._replace(selection=None)])
     x, weights, lora = custom_vjp_primal_tree_values(primals)
-    y, *kept = block.forward(how, x, block.in_dtype(weights, x.dtype), lora, keep=True)
+    x = block.operand(how, x)
+    y, *kept = block.forward(how, x, block.for_products(how, weights, x.dtype), lora, keep=True)
+    x = dataclasses.replace(x, exact=None) if how.fp8 else x
     # Those two come last, where `run_on_shards` looks for the arrays that an op keeps.
     return y, (flags, x, weights, lora, kept)
 
@@ -106,7 +111,10 @@ def _backward(how: MlpStrategy, saved: Any, dy: Any) -> tuple[jax.Array | None, 
     if isinstance(dy, SymbolicZero):
         return block.as_cotangents({})
     flags, x, weights, lora, kept = saved
-    wanted, weights, done = block.gradient_dtypes(flags), block.in_dtype(weights, dy.dtype), {}
+    if how.fp8:
+        # Otherwise XLA could round the kernels for this pass during the forward one, and keep those copies.
+        weights, dy = lax.optimization_barrier((weights, dy))
+    wanted, weights, done = block.gradient_dtypes(flags), block.for_products(how, weights, dy.dtype), {}
     if how.saves_product:
         # These come first, or XLA would copy h for them.
         first = {name: wanted.pop(name) for name in sorted(block.READ_PRODUCT) if name in wanted}
@@ -115,6 +123,7 @@ def _backward(how: MlpStrategy, saved: Any, dy: Any) -> tuple[jax.Array | None, 
     else:
         # Otherwise XLA sees that the forward pass already made the product, and keeps that one alive.
         kept, dy = lax.optimization_barrier((kept, dy))
+    dy = block.operand(how, dy)
     inner = block.inner_from_saved(how, kept, dy, weights, lora, wanted)
     return block.as_cotangents(done | block.gradients(how, x, inner, dy, weights, lora, wanted))
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels import device, dispatch
 from pallas_kernels.activations import Activation
 from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
+from pallas_kernels.ops.fp8 import quantize
 from pallas_kernels.ops.mlp.arguments import Weights
 from pallas_kernels.ops.mlp.products import KernelLayout
 
@@ -22,7 +23,8 @@ _FUSION_PAYS_FROM_ELEMENTS = 2**24
 class MlpStrategy:
     """With `fused` the activation runs inside the products; otherwise `implementation` runs it between them.
 
-    With `saves_product`, which needs `fused`, h takes the place of up among the saved arrays.
+    With `saves_product`, which needs `fused`, h takes the place of up among the saved arrays. With `fp8`, which
+    excludes `fused`, the pass between the products also quantises.
     """
 
     activation: Activation
@@ -30,6 +32,7 @@ class MlpStrategy:
     implementation: dispatch.Implementation
     fused: bool
     saves_product: bool = False
+    fp8: bool = False
 
     @property
     def token_multiple(self) -> int:
@@ -51,8 +54,13 @@ def choose_strategy(
     tile_tokens: int | None = None,
     *,
     save_product: bool = False,
+    fp8: bool = False,
 ) -> MlpStrategy:
     """Fuses wherever it can if "mosaic" is requested, and by default only where that is faster."""
+    if fp8:
+        intermediate, out = (weights.down_kernel.shape[layout.index(axis)] for axis in "IO")
+        passes = [(x.shape[1], 1, x.dtype), (intermediate, 3, jnp.bfloat16), (out, 1, x.dtype)]
+        return MlpStrategy(activation, layout, quantize.choose(op, implementation, x, passes), fused=False, fp8=True)
     if dispatch.choose(op, implementation, x) == "xla":
         return MlpStrategy(activation, layout, "xla", fused=False)
     obstacle = _fusion_obstacle(x, weights, layout)

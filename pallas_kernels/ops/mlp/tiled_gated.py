@@ -37,6 +37,7 @@ def tiled_gated_mlp(
     activation: Activation = "silu",
     kernel_layout: KernelLayout = "IO",
     num_shards: int | None = None,
+    fp8: bool = False,
     implementation: Implementation | None = None,
 ) -> jax.Array:
     """`gated_mlp` a tile of tokens at a time, so that its scratch memory does not grow with the token count.
@@ -55,6 +56,7 @@ def tiled_gated_mlp(
       activation: "silu" for SwiGLU; "gelu_tanh" or "gelu_exact" for GeGLU.
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       num_shards: How many tiles to cut each device's tokens into, at most. None picks tiles that fill the GPU.
+      fp8: Run all eleven products in FP8.
       implementation: "mosaic", "xla", or None for the kernel wherever it can run.
 
     Returns:
@@ -66,7 +68,7 @@ def tiled_gated_mlp(
     checks.require_activation(activation)
     loop.check_num_shards(num_shards)
     options = {"activation": activation, "layout": kernel_layout, "implementation": implementation}
-    return arguments.run_sharded("tiled_gated_mlp", _local, x, weights, num_shards=num_shards, **options)
+    return arguments.run_sharded("tiled_gated_mlp", _local, x, weights, num_shards=num_shards, fp8=bool(fp8), **options)
 
 
 def _local(
@@ -75,23 +77,24 @@ def _local(
     activation: Activation,
     layout: KernelLayout,
     num_shards: int | None,
+    fp8: bool,
     implementation: Implementation | None,
 ) -> jax.Array:
     tokens, weights = vary_together((arguments.as_matrix(x), Weights(*arrays)))
     row_bytes = max(1, weights.gate_kernel.shape[layout.index("O")]) * x.dtype.itemsize
     at_most = max(1, _TILE_BYTES // row_bytes // loop.EFFICIENT_TOKENS) * loop.EFFICIENT_TOKENS
     size = loop.tile_size(len(tokens), num_shards, at_most)
-    how = choose_strategy("tiled_gated_mlp", tokens, weights, activation, layout, implementation, size)
+    how = choose_strategy("tiled_gated_mlp", tokens, weights, activation, layout, implementation, size, fp8=fp8)
     y = _compiled(how, loop.round_up(size, how.token_multiple), tokens, weights)
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _tiled_gated_mlp(how: MlpStrategy, size: int, x: jax.Array, weights: Weights) -> jax.Array:
-    weights = block.in_dtype(weights, x.dtype)
+    weights = block.for_products(how, weights, x.dtype)
 
     def step(tile: jax.Array, _: None) -> tuple[jax.Array, None]:
-        return block.forward(how, how.pad(tile), weights)[0][: len(tile)], None
+        return block.forward(how, block.operand(how, how.pad(tile)), weights)[0][: len(tile)], None
 
     return loop.over_tiles(step, x, None, size)[0]
 
@@ -109,12 +112,12 @@ def _backward(how: MlpStrategy, size: int, saved: Any, dy: Any) -> tuple[jax.Arr
     trained = {name: getattr(weights, name) for name in wanted if name != "x"}
     # Its barrier also stops XLA from keeping the forward pass's gate and up for any tile that is outside the loop.
     zeros, (x, dy) = start_sums(trained, (x, dy))
-    weights = block.in_dtype(weights, x.dtype)
+    weights = block.for_products(how, weights, x.dtype)
     # A single tile has nothing to sum, and needs no float32 copies.
     sums = None if len(x) <= size else zeros
 
     def step(tiles: tuple[jax.Array, jax.Array], sums: Any) -> tuple[jax.Array | None, Any]:
-        x_tile, dy_tile = map(how.pad, tiles)
+        x_tile, dy_tile = (block.operand(how, how.pad(tile)) for tile in tiles)
         inner = block.inner_from_input(how, x_tile, dy_tile, weights, wanted)
         dtypes = wanted | jax.tree.map(lambda array: array.dtype, sums or {})
         gradients = block.gradients(how, x_tile, inner, dy_tile, weights, NO_TERMS, dtypes)

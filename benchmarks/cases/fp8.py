@@ -1,0 +1,64 @@
+"""FP8 beside bfloat16: one gated MLP over its bfloat16 floor, and whole steps."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pallas_kernels as pk
+from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, torch_forward_backward
+from benchmarks.cases import mlp, model
+from benchmarks.model import steps
+from flax_modules import DecoderConfig
+
+_BFLOAT16 = "ours, bfloat16"
+_ALL = (0, 1, 2, 3)
+_EIGHT_LAYERS = dataclasses.replace(
+    steps.LLAMA_1B, hidden_size=4096, intermediate_size=14336, num_hidden_layers=8, tie_word_embeddings=False
+)
+
+
+def cases(small: bool) -> list[Case]:
+    def step(name: str, title: str, config: DecoderConfig, batch: int, length: int, **goals: Any) -> Case:
+        config, batch, length = (steps.shrunk(config), 2, 16) if small else (config, batch, length)
+        contenders = {OURS: Jax(steps.ours(config, fp8=True)), _BFLOAT16: Jax(steps.ours(config))}
+        # Each FP8 product is off by 4%, which builds up through the layers and back.
+        changes: dict[str, Any] = {"floor": _BFLOAT16, "reference": _BFLOAT16, "tolerance": 0.4}
+        case = model.step_case(name, title, config, batch, length, **goals)
+        return dataclasses.replace(case, contenders=contenders, **changes)
+
+    return [
+        _mlp(mlp.cases(small)[0]),
+        step("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, target_ms=200, target_scratch_mib=13500),
+        step("llama-8b", "Eight layers of Llama 3 8B", _EIGHT_LAYERS, 2, 8192, target=1 / 1.25),
+    ]
+
+
+def _mlp(in_bfloat16: Case) -> Case:
+    def ours(**options: Any) -> Jax:
+        return Jax(forward_backward(functools.partial(pk.gated_mlp, fp8=True, **options), _ALL))
+
+    contenders: dict[str, Jax | Torch] = {
+        OURS: ours(),
+        "ours, XLA path": ours(implementation="xla"),
+        _BFLOAT16: in_bfloat16.contenders[OURS],
+        "torchao, row-wise": Torch(_torchao),
+    }
+    goals: dict[str, Any] = {"target": 0.66, "target_scratch_mib": 1600, "headline": False}
+    return dataclasses.replace(in_bfloat16, contenders=contenders, reference=_BFLOAT16, tolerance=0.1, **goals)
+
+
+def _torchao() -> Callable[..., Any]:
+    import torch
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear import Float8Linear
+
+    layer = Float8Linear.from_float(torch.nn.Linear(16, 16, False), Float8LinearConfig.from_recipe_name("rowwise"))
+
+    def linear(x: Any, kernel: Any) -> Any:
+        return torch.func.functional_call(layer, {"weight": kernel.T}, x)
+
+    def gated(x: Any, gate: Any, up: Any, down: Any) -> Any:
+        return linear(torch.nn.functional.silu(linear(x, gate)) * linear(x, up), down)
+
+    return torch_forward_backward(torch.compile(gated, dynamic=False), _ALL)

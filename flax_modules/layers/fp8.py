@@ -1,0 +1,36 @@
+"""The layers' `fp8` option, which leaves a product in 16 bits where FP8 would not be faster."""
+
+import logging
+import math
+from typing import Literal
+
+import jax
+
+from pallas_kernels.internal import require_choice
+
+type Fp8 = bool | Literal["always"]
+
+_logger = logging.getLogger("pallas_kernels")
+
+# What FP8 saves grows with all three sizes of a product, and each array's passes of rounding and scaling with two. At
+# an H100's rates, those passes cost what is saved with this many features, or for the kernel, this many tokens.
+_EVEN_AT_FEATURES = 1000
+_EVEN_AT_TOKENS = 1300
+
+
+def checked(fp8: Fp8) -> Fp8:
+    require_choice("fp8", fp8, (False, True, "always"))
+    return fp8
+
+
+def applies(fp8: Fp8, x: jax.Array, kernel: jax.Array) -> bool:
+    """Whether one device's `x @ kernel` runs in FP8. Only shapes decide, so a model is the same on any GPU."""
+    if not fp8 or fp8 == "always":
+        return bool(fp8)
+    sizes = tokens, depth, width = math.prod(x.shape[:-1]), *kernel.shape
+    if all(sizes) and _EVEN_AT_TOKENS / tokens + _EVEN_AT_FEATURES * (1 / depth + 1 / width) < 1:
+        return True
+    _logger.info(
+        "A product of %d tokens, from %d features to %d, stays in %s: FP8 would not be faster", *sizes, x.dtype
+    )
+    return False

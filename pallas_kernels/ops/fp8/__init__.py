@@ -1,0 +1,1 @@
+"""Products in FP8, with a scale for each row along which they sum."""

@@ -1,0 +1,80 @@
+"""Rounds matrices to E4M3 with a scale for each row, in a kernel or in XLA."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels import device, dispatch, fp8_scales
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.fp8_scales import E4M3, LARGEST, Formula, Scaled
+from pallas_kernels.mosaic.rows import fp8 as kernels
+
+_FP8_FROM = (8, 9)
+
+
+def has_fp8(gpu: device.Gpu | None) -> bool:
+    return gpu is not None and gpu.capability >= _FP8_FROM
+
+
+def choose(
+    op: str, requested: Implementation | None, x: jax.Array, passes: Sequence[tuple[int, int, DTypeLike]]
+) -> Implementation:
+    """`passes` has the width, the number of results and their dtype for each pass that the op's kernels must serve."""
+    obstacles = [kernels.obstacle((len(x), width), results, held) for width, results, held in passes]
+    if not has_fp8(device.current_gpu(x) or device.target_gpu()):
+        obstacles.insert(0, "GPUs have FP8 only from compute capability 8.9 on")
+    return dispatch.choose(op, requested, x, obstacle=next(filter(None, obstacles), None))
+
+
+def by_rows(implementation: Implementation, matrix: jax.Array) -> Scaled:
+    # A weight can be wider than the activations for which the op chose its kernels.
+    if kernels.obstacle(matrix.shape, 1, matrix.dtype):
+        implementation = "xla"
+    (result,) = results_by_rows(implementation, "fp8_quantize", _same, [matrix], 1, matrix.dtype)
+    return dataclasses.replace(result, exact=matrix)
+
+
+def by_columns(matrix: jax.Array) -> Scaled:
+    """The transposed matrix by rows. XLA reads it twice, and transposes while it rounds."""
+    scale, inverse = fp8_scales.scale_and_inverse(jnp.abs(matrix).max(axis=0, initial=0))
+    return Scaled(matrix.dtype, _rounded(matrix, inverse[None]).T, scale)
+
+
+def results_by_rows(
+    implementation: Implementation,
+    name: str,
+    formula: Formula,
+    operands: Sequence[Scaled | jax.Array],
+    results: int,
+    held: DTypeLike = jnp.bfloat16,
+) -> list[Scaled]:
+    """Quantises what `formula` makes of the operands, once that is rounded to `held`."""
+    given = [operand if isinstance(operand, Scaled) else Scaled(operand.dtype, operand) for operand in operands]
+    if implementation == "mosaic":
+        return [Scaled(given[0].dtype, *pair) for pair in kernels.quantize(name, formula, given, results, held)]
+    quantized = []
+    for result in formula(*(operand.widened() for operand in given)):
+        result = rounded_to(result, held)
+        scale, inverse = fp8_scales.scale_and_inverse(jnp.abs(result).max(axis=1, initial=0))
+        quantized.append(Scaled(given[0].dtype, _rounded(result, inverse[:, None]), scale))
+    return quantized
+
+
+def rounded_to(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Unlike a cast, XLA cannot skip this."""
+    if dtype == jnp.float16:
+        return values  # `reduce_precision` would flush float16's subnormal numbers
+    return lax.reduce_precision(values, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def _rounded(matrix: jax.Array, inverse: jax.Array) -> jax.Array:
+    # XLA may compute the matrix twice with different roundings, and its cast does not saturate.
+    return jnp.clip(matrix.astype(jnp.float32) * inverse, -LARGEST, LARGEST).astype(E4M3)
+
+
+def _same(matrix: jax.Array) -> list[jax.Array]:
+    return [matrix]
