@@ -101,7 +101,19 @@ def transformed(logits: Tensor, softcap: float | None, logit_scale: float = 1.0,
     return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
 
 
-def fused_linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, **options: Any) -> Any:
+def fused_linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    lora_a: Tensor | None = None,
+    lora_b: Tensor | None = None,
+    adapter_ids: Tensor | None = None,
+    weight_layout: str = "VH",
+    **options: Any,
+) -> Any:
+    options.update(bias=bias, lora_a=lora_a, lora_b=lora_b, adapter_ids=adapter_ids, weight_layout=weight_layout)
     z = _softmax_inputs(x, weight, options)
     return cross_entropy(z, labels, **options)
 
