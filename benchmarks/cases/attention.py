@@ -59,9 +59,9 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         return *arrays, jnp.tile(documents.segment_ids(layer.length), (layer.batch, 1)), cotangent
 
     def ours(**options: Any) -> Jax:
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Array:
-            settings = layer.masks | options | {"segment_ids": ids if layer.packed else None, "softcap": layer.softcap}
-            return pk.dot_product_attention(q, k, v, **settings)
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: Any) -> jax.Array:
+            ids, settings = ids if layer.packed else None, layer.masks | options
+            return pk.dot_product_attention(q, k, v, segment_ids=ids, softcap=layer.softcap, **settings)
 
         return Jax(forward_backward(attend, _QKV))
 
@@ -114,11 +114,11 @@ def _flex_attention(layer: _Layer) -> Callable[..., Any]:
         return (key <= query) & (ids[query] == ids[key] if window is None else query - key < window)
 
     def capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
-        return softcap * torch.tanh(score / softcap)
+        return softcap * (score / softcap).tanh()
 
     # Made once, as a model does for all its layers.
     blocks = create_block_mask(visible, None, None, layer.length, layer.length, device="cuda")
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
     score_mod = capped if softcap else None
 
     def attend(q: Any, k: Any, v: Any, _: Any) -> Any:

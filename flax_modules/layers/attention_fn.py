@@ -1,7 +1,7 @@
 """`dot_product_attention` as the `attention_fn` of `nnx.MultiHeadAttention`."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 from flax import nnx
@@ -62,8 +62,9 @@ class AttentionFn:
         for name, given in {"bias": bias, "sow_weights": module, "input_positions": input_positions}.items():
             if given is not None:
                 raise ValueError(f"AttentionFn does not support {name}; leave it out, or use Flax's own attention_fn.")
+        options: dict[str, Any] = vars(self) | {"is_causal": self.is_causal or is_causal}
         return pallas_kernels.dot_product_attention(
             *(array if dtype is None else array.astype(dtype) for array in (query, key, value)),
             segment_ids=None if mask is None else mask.segment_ids,
-            **vars(self) | {"is_causal": self.is_causal or is_causal},
+            **options,
         )

@@ -179,8 +179,9 @@ def _linear(
     gather_axis: str | None = None,
     tiled: bool = False,
     num_shards: int | None = None,
-    **options: Any,
+    fp8: Fp8,
+    implementation: Implementation | None,
 ) -> jax.Array:
-    tiled, fn = tiled and not weights.per_request, functools.partial(project, **options)
+    tiled, fn = tiled and not weights.per_request, functools.partial(project, fp8=fp8, implementation=implementation)
     y = pallas_kernels.tiled(fn, x, weights, num_shards=num_shards) if tiled else fn(x, weights)
     return collectives.all_gather(y, gather_axis, -1, invariant=True)

@@ -50,7 +50,7 @@ class Region:
                 for dim, axes in enumerate(self._layout)
             )
         self._token_layout = tuple(tuple(name for name in axes if name != self.axis) for axes in self._layout[:rank])
-        self.data_axes = sum(self._token_layout, ())
+        self.data_axes: tuple[Any, ...] = sum(self._token_layout, ())
 
     def features(self, x: jax.Array, width: int, *, split: bool = False) -> Placed:
         """Activations of `width` features, which each device gets whole, or its slice of if `split`."""

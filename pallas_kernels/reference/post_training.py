@@ -109,6 +109,7 @@ def grpo_loss(
     if loss_type == "grpo":
         return (terms * mask / lengths).sum(-1).mean()
     if loss_type == "dr_grpo":
+        assert max_completion_length is not None
         return (terms * mask).sum(-1).mean() / max_completion_length
     return (terms * mask).sum() / jnp.maximum(mask.sum() if num_items_in_batch is None else num_items_in_batch, 1)
 

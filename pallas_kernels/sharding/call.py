@@ -107,7 +107,7 @@ def describe(
     )
 
 
-def as_axes(names: Any) -> Axes:
+def as_axes(names: Any) -> tuple[Any, ...]:
     """One entry of a PartitionSpec, or an option that names mesh axes, as a tuple."""
     if names is None:
         return ()

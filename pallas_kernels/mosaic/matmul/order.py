@@ -32,7 +32,9 @@ class TileOrder:
     """Deals a window's tiles out to the clusters in turn, snaking through one band of rows after another."""
 
     def __init__(self, window: Window, tile_columns: int) -> None:
-        rows, columns, *_ = window
+        rows, columns = window.rows, window.columns
+        assert rows is not None
+        assert columns is not None
         self.grid: tuple[Index, Index] = pl.cdiv(rows, TILE_ROWS), pl.cdiv(columns, tile_columns)
 
     def for_each_tile(self, visit: Callable[[Index, Index, Index], Index]) -> Index:

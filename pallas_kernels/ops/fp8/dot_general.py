@@ -59,8 +59,8 @@ def fp8_dot_general(
     )
     kernel = f"{summed} {free}" if layout == "IO" else f"{free} {summed}"
     rule = f"{batch} ... {summed}, {batch} {kernel} -> {batch} ... {free}"
-    options = {"ranks": (batch_rank, summed_rank), "layout": layout, "dtype": dtype, "implementation": implementation}
-    result = run_on_shards(_NAME, _local, rule, lhs, rhs, summed=summed, **options)
+    options: dict[str, Any] = {"layout": layout, "dtype": dtype, "implementation": implementation}
+    result = run_on_shards(_NAME, _local, rule, lhs, rhs, summed=summed, ranks=(batch_rank, summed_rank), **options)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
@@ -87,7 +87,7 @@ class _Settings(NamedTuple):
 def _local(lhs: jax.Array, rhs: jax.Array, *, ranks: tuple[int, int], **options: Any) -> jax.Array:
     (lhs, rhs), (batch_rank, summed_rank), how = vary_together((lhs, rhs)), ranks, _Settings(**options)
     if batch_rank:
-        return jax.vmap(functools.partial(_local, ranks=(batch_rank - 1, summed_rank), **options))(lhs, rhs)
+        return jax.vmap(lambda lhs, rhs: _local(lhs, rhs, ranks=(batch_rank - 1, summed_rank), **options))(lhs, rhs)
     tokens, summed = lhs.shape[: lhs.ndim - summed_rank], lhs.shape[lhs.ndim - summed_rank :]
     features = rhs.shape[summed_rank:] if how.layout == "IO" else rhs.shape[: rhs.ndim - summed_rank]
     count, depth, width = map(math.prod, (tokens, summed, features))

@@ -115,6 +115,7 @@ def absorb_adapter(
 ) -> tuple[jax.Array, jax.Array]:
     """A wider `x` and a deeper `kernel`, `[in, out]`, whose plain product includes the adapter's."""
     shape, stack = x.shape[:-1], checked_stack("", a, b, kernel.shape, transposed=False)
+    assert stack is not None
     x, stack, ids = vary_together((x, stack, checked_ids(ids, shape, [stack])))
     features, rows = rank_features(x.reshape(math.prod(shape), x.shape[-1]), stack, ids, shape)
     wider = jnp.concatenate([x, features.reshape(*shape, features.shape[-1])], axis=-1)

@@ -105,7 +105,8 @@ def _on_mesh(
         return structure.unflatten([next(remaining) if other is None else other for other in others])
 
     def local(*operands: jax.Array) -> jax.Array | tuple[jax.Array, ...]:
-        own = input_structure.unflatten([*operands[1 : main + 1], operands[0], *operands[main + 1 : len(inputs)]])
+        in_order = [*operands[1 : main + 1], operands[0], *operands[main + 1 : len(inputs)]]
+        own = jax.tree.unflatten(input_structure, in_order)
         outputs = jax.tree.leaves(_local(fn, num_shards, own, rank, as_params(operands[len(inputs) :])))
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
