@@ -109,8 +109,9 @@ def assert_equals_formula(case, setting, shared=None, own=None):
     assert_matches(actual, naive, *arrays)
 
 
-def random_spec(random, shape):
-    layout = [() for _ in shape]
+def random_spec(random, shape, block):
+    """No shard cuts through a `block` of the last axis."""
+    layout, shape = [() for _ in shape], (*shape[:-1], *(size // block for size in shape[-1:]))
     for axis in random.permutation(AXES[1:]):
         position = random.integers(len(shape) + 1)
         if position < len(shape) and shape[position] % 4 == 0:
@@ -130,11 +131,12 @@ def test_a_random_setting(name, seed, gather_warnings):
     def draw(*values):
         return values[random.integers(len(values))]
 
+    block = 16 if "nvfp4" in op else 1
     setting = Setting(
         over_examples=draw("vmap", "split vmap", "scan", "shard_map", "shard_map", "unchecked shard_map"),
         grad_inside=draw(False, True),
         mapped=(True, *(draw(False, True, not is_float(array)) for array in case.arrays[1:])),
-        specs=draw(case.specs, tuple(random_spec(random, array.shape) for array in case.arrays)),
+        specs=draw(case.specs, tuple(random_spec(random, array.shape, block) for array in case.arrays)),
         kinds=draw("explicit", "auto", tuple(draw("explicit", "auto") for _ in AXES)),
         shape=draw((2, 2, 2), (2, 1, 2), (2, 2, 1), (2, 1, 1)),
         remat=draw(False, False, True),
