@@ -3,6 +3,7 @@
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.ops.activation import geglu, relu2, swiglu
 from pallas_kernels.ops.attention.dot_product import dot_product_attention
+from pallas_kernels.ops.experts.balance import load_balancing_loss
 from pallas_kernels.ops.fp8.dot_general import fp8_dot_general
 from pallas_kernels.ops.lora.gated import lora_gated_mlp
 from pallas_kernels.ops.lora.linear import lora_linear
@@ -48,6 +49,7 @@ __all__ = [
     "geglu",
     "grpo_loss",
     "kto_loss",
+    "load_balancing_loss",
     "lora_gated_mlp",
     "lora_linear",
     "nvfp4_global_scale",

@@ -14,6 +14,7 @@ from pallas_kernels.ops.checks import (
     require_implementation,
     stray_id,
 )
+from pallas_kernels.ops.experts.balance import RouterStatistics, router_statistics
 from pallas_kernels.ops.lora.adapters import absorb_adapter
 from pallas_kernels.ops.loss.distillation import resized
 from pallas_kernels.ops.post_training.objective import reads_sequences

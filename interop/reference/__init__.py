@@ -5,6 +5,7 @@ They run in float64 too. The layers hold their weights in PyTorch's order.
 """
 
 from interop.reference.attention import dot_product_attention
+from interop.reference.experts import load_balancing_loss, moe_mlp
 from interop.reference.fp8 import fp8_dot_general
 from interop.reference.layers import MLP, Embedding, GatedMLP, Linear, LMHead, RMSNorm, TiledLinear
 from interop.reference.lora import lora_gated_mlp, lora_linear
@@ -65,8 +66,10 @@ __all__ = [
     "geglu",
     "grpo_loss",
     "kto_loss",
+    "load_balancing_loss",
     "lora_gated_mlp",
     "lora_linear",
+    "moe_mlp",
     "nvfp4_global_scale",
     "nvfp4_linear",
     "orpo_loss",

@@ -13,6 +13,8 @@ WITHOUT_PEER = {
     "swiglu_linear": {"transformers", "Liger"},
     "rope_tables": {"Liger"},
     "dot_product_attention": {"Liger"},
+    "moe_mlp": {"Liger"},
+    "load_balancing_loss": {"Liger"},
 }
 # tests/post_training compares these with TRL and Liger.
 POST_TRAINING = (*post_training.OPS, "token_statistics", "fused_linear_grpo_loss", "fused_linear_distillation_loss")
@@ -59,7 +61,16 @@ def test_row(row, dtype, device):
 def test_every_option_of_every_public_op_has_a_row():
     """tests/test_catalogue.py holds the table's ops to the catalogue's."""
     # These need a mesh, have no counterpart in the reference, or only forward to an op whose rows cover them.
-    elsewhere = {"implementation", "return_metrics", "vocab_axis", "data_axis", "options", "fn", "params"}
+    elsewhere = {
+        "implementation",
+        "return_metrics",
+        "vocab_axis",
+        "data_axis",
+        "expert_axis",
+        "options",
+        "fn",
+        "params",
+    }
     # Between an MLP's products FP8's roundings magnify any last bit, so tests/fp8 has limits of its own for that.
     elsewhere.add("fp8")
     forwarding = {"add_rms_norm", "apply_rotary_pos_emb", "tiled_gated_mlp", "causal_lm_loss"}

@@ -12,7 +12,7 @@ import numpy as np
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import attention, fp8, lora, loss, mlp, post_training, rows
+from pallas_kernels.reference import attention, balance, fp8, lora, loss, mlp, post_training, rows
 from tests.support.accuracy import normal
 
 # Every mesh of the tests divides these.
@@ -380,6 +380,14 @@ CASES = {
         reduce(_N * H, _T),
         frozen=(3, 4, 5),
         small=_PER_TOKEN,
+    ),
+    "load_balancing_loss": Case(
+        call("load_balancing_loss", "mask", top_k=3),
+        lambda logits, mask: balance.load_balancing_loss(logits, 3, mask=mask),
+        (X + SCALE, _KEPT.astype(np.int32)),
+        (SEQUENCE, SEQUENCE),
+        [],
+        small=H,
     ),
     "grpo_loss": _plain_loss(
         "grpo_loss",

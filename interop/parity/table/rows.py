@@ -9,6 +9,7 @@ from torch import Tensor
 
 from interop import reference
 from interop.parity.table import post_training
+from interop.parity.table.experts import routed, router_logits
 from interop.parity.table.lora import adapted
 from interop.parity.table.post_training import completions, rollouts, with_rollouts, with_teacher
 
@@ -17,7 +18,8 @@ TOKENS, HIDDEN, INTERMEDIATE, VOCABULARY, HEAD = (2, 67), 256, 384, 1003, 64
 
 # These keep their dtype and get no gradient.
 CONSTANTS = post_training.CONSTANTS.union(
-    {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids", "segment_ids"}
+    {"labels", "shift_labels", "positions", "cos", "sin", "ce_weight", "token_weights", "adapter_ids", "segment_ids"},
+    {"expert_ids"},
 )
 
 Normal = Callable[..., Tensor]
@@ -275,6 +277,12 @@ ROWS = [
     _row("tiled_gated_mlp", _mlp, num_shards=4),
     _row("tiled_gated_mlp", _mlp, activation="gelu_tanh", kernel_layout="OI"),
     _row("tiled", _linear, num_shards=4),
+    _row("moe_mlp", routed(_mlp)),
+    _row("moe_mlp", routed(_mlp), activation="gelu_tanh", kernel_layout="OI"),
+    _row("moe_mlp", routed(_mlp), "biases", label="options together", activation="gpt_oss", limit=5.0),
+    _row("moe_mlp", routed(_mlp), label="float32 weights", float32=(*_KERNELS, "expert_weights")),
+    _row("load_balancing_loss", router_logits, label="default", top_k=2),
+    _row("load_balancing_loss", router_logits, "mask", top_k=3),
     *_loss_rows("cross_entropy", _logits),
     _row("cross_entropy", _logits, vocab_size=VOCABULARY - 40),
     *_loss_rows("fused_linear_cross_entropy", _fused, "bias"),

@@ -24,7 +24,7 @@ from pallas_kernels import Implementation
 REFERENCE = "reference"
 _PEER_MODULES = {"transformers": "interop.parity.table.transformers_peers", "Liger": "interop.parity.table.liger_peers"}
 _SPEED_OPTIONS = ("chunk_size", "low_memory", "keep_logits", "save_product", "accum_dtype", "deterministic")
-_WITHOUT_KERNEL = ("rope_tables", "tiled", "lora_linear", *post_training.OPS)
+_WITHOUT_KERNEL = ("rope_tables", "tiled", "lora_linear", "load_balancing_loss", *post_training.OPS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 from transformers.activations import ACT2FN
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.loss.loss_utils import ForCausalLMLoss, fixed_cross_entropy
 from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.gpt_neox import modeling_gpt_neox
 from transformers.models.llama import modeling_llama
+from transformers.models.qwen3_moe import modeling_qwen3_moe
 
 from interop.parity.table.projections import mlp_as_layer
 
@@ -77,6 +78,21 @@ def gated_mlp(x: Tensor, activation: str = "silu", kernel_layout: str = "IO", **
 
 def tiled_gated_mlp(x: Tensor, num_shards: int | None = None, **arguments: Any) -> Tensor:
     return gated_mlp(x, **arguments)
+
+
+def moe_mlp(
+    x: Tensor, gate_kernel: Tensor, up_kernel: Tensor, down_kernel: Tensor, expert_ids: Tensor, expert_weights: Tensor
+) -> Tensor:
+    with torch.device("meta"):
+        layer = modeling_qwen3_moe.Qwen3MoeExperts(Qwen3MoeConfig(num_experts=len(gate_kernel)))
+    weights = {"gate_up_proj": torch.cat([gate_kernel, up_kernel], -1), "down_proj": down_kernel}
+    inputs = tuple(tensor.flatten(0, -2) for tensor in (x, expert_ids, expert_weights))
+    return functional_call(layer, {name: w.mT.to(x.dtype) for name, w in weights.items()}, inputs).view(x.shape)
+
+
+def load_balancing_loss(router_logits: Tensor, top_k: int, mask: Tensor | None = None) -> Any:
+    layers = (router_logits.flatten(0, -2).float(),)
+    return modeling_qwen3_moe.load_balancing_loss_func(layers, router_logits.shape[-1], top_k, mask)
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int = -100, reduction: str = "mean") -> Any:
