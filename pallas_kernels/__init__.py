@@ -4,6 +4,7 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.ops.activation import geglu, relu2, swiglu
 from pallas_kernels.ops.attention.dot_product import dot_product_attention
 from pallas_kernels.ops.experts.balance import load_balancing_loss
+from pallas_kernels.ops.experts.mlp import moe_mlp
 from pallas_kernels.ops.fp8.dot_general import fp8_dot_general
 from pallas_kernels.ops.lora.gated import lora_gated_mlp
 from pallas_kernels.ops.lora.linear import lora_linear
@@ -52,6 +53,7 @@ __all__ = [
     "load_balancing_loss",
     "lora_gated_mlp",
     "lora_linear",
+    "moe_mlp",
     "nvfp4_global_scale",
     "nvfp4_linear",
     "orpo_loss",

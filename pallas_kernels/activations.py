@@ -1,7 +1,7 @@
 """The activation functions and their derivatives, as float32 formulas that run in XLA and inside a kernel alike."""
 
 import math
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,16 @@ from jax import lax
 
 Activation = Literal["silu", "gelu_tanh", "gelu_exact", "relu2"]
 
+
+class Clamped(NamedTuple):
+    """gpt-oss's gating: `(up + 1) * gate * sigmoid(1.702 * gate)`, of a gate below `limit` and an up within it."""
+
+    limit: float
+
+
+type Gating = Activation | Clamped
+
+_CLAMPED_SHARPNESS = 1.702
 _LOG2_E = math.log2(math.e)
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
@@ -52,10 +62,21 @@ def value_and_slope(activation: Activation, a: jax.Array) -> tuple[jax.Array, ja
             return positive * positive, 2.0 * positive
 
 
+def gated(activation: Gating, gate: jax.Array, up: jax.Array) -> jax.Array:
+    """h = f(gate) * up."""
+    return gated_gradients(activation, gate, up, 0.0)[2]
+
+
 def gated_gradients(
-    activation: Activation, gate: jax.Array, up: jax.Array | float, dh: jax.Array | float
+    activation: Gating, gate: jax.Array, up: Any, dh: jax.Array | float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """(dgate, dup, h) for h = f(gate) * up."""
+    if isinstance(activation, Clamped):
+        limit = activation.limit
+        value, slope = value_and_slope("silu", jnp.minimum(gate, limit) * _CLAMPED_SHARPNESS)
+        value, factor = value * (1 / _CLAMPED_SHARPNESS), jnp.minimum(jnp.maximum(up, -limit), limit) + 1.0
+        dgate, dup = jnp.where(gate > limit, 0.0, dh * factor * slope), jnp.where(jnp.abs(up) > limit, 0.0, dh * value)
+        return dgate, dup, value * factor
     value, slope = value_and_slope(activation, gate)
     return dh * up * slope, dh * value, value * up
 

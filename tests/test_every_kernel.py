@@ -46,6 +46,11 @@ def lora_mlp(x, *kernels, **options):
     return pk.lora_gated_mlp(x, *kernels, **adapters, **options)
 
 
+def experts():
+    arrays = array(256, 64), *[array(3, 64, 64)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
+    return step(pk.moe_mlp, 4, *arrays, activation="gpt_oss")
+
+
 def quantize(op, **options):
     return functools.partial(op, global_scale=1.0, implementation="mosaic", **options), array(256, 1024)
 
@@ -68,6 +73,7 @@ PROGRAMS = {
     "tiled MLP": lambda: mlp(pk.tiled_gated_mlp, num_shards=4),
     "LoRA MLP": lambda: mlp(lora_mlp),
     "FP8 MLP": lambda: in_a_loop(step(pk.gated_mlp, 4, array(256, 128), *[array(128, 128)] * 3, fp8=True)),
+    "experts": experts,
     "norm": lambda: programs.add_norm(256, 128),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),

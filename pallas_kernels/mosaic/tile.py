@@ -24,6 +24,7 @@ class Tile:
       top: The first row.
       rows: All 64 rows, as a slice.
       column_tile: The tile's index along the columns.
+      group: In a grouped product, the tile's group.
       per_row: These rows' entries of the per-row vectors.
     """
 
@@ -31,6 +32,7 @@ class Tile:
         self,
         top: Index,
         column_tile: Index,
+        group: Index,
         per_row: Any,
         products: Sequence[jax.Array],
         streamed: Callable[[int], list[jax.Array]],
@@ -38,7 +40,7 @@ class Tile:
     ) -> None:
         self.top, self.rows, self.column_tile = top, pl.ds(top, GROUP_ROWS), column_tile
         self._products, self._streamed, self._staging = products, streamed, staging
-        self.per_row, self._stores = per_row, 0
+        self.group, self.per_row, self._stores = group, per_row, 0
 
     def strips(self) -> Iterator[tuple[Index, list[jax.Array]]]:
         """Yields each strip's first column, and its values: the products, then the streamed matrices.
@@ -86,7 +88,8 @@ class Tile:
             target[...] = (plgpu.load(target, layout=plgpu.Layout.WGMMA, optimized=False) + strip).astype(ref.dtype)
 
     def per_column(self, ref: Ref, left: Index) -> jax.Array:
-        """A strip's entries of a vector that is padded to whole tiles, repeated down the rows."""
+        """A strip's entries of a vector, or of its group's, that is padded to whole tiles, repeated down the rows."""
+        ref = ref.at[self.group] if len(ref.shape) == 2 else ref
         columns = pl.ds(pl.multiple_of(left, STRIP), STRIP)
         values = plgpu.load(ref.at[columns], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
         return lax.broadcast_in_dim(values, STRIP_SHAPE, (1,))

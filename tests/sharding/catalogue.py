@@ -12,7 +12,7 @@ import numpy as np
 from jax import P
 
 import pallas_kernels as pk
-from pallas_kernels.reference import attention, balance, fp8, lora, loss, mlp, post_training, rows
+from pallas_kernels.reference import attention, balance, experts, fp8, lora, loss, mlp, post_training, rows
 from tests.support.accuracy import normal
 
 # Every mesh of the tests divides these.
@@ -42,6 +42,10 @@ TEACHER = normal(24, (B, S, 2 * H)), normal(25, (V, 2 * H), scale=0.3)
 ADVANTAGES = normal(26, (B,))
 # Of tokens, or of whole completions. Their ratios fall on both sides of the clip.
 LOG_PROBS = tuple(normal(seed, (B, S), scale=0.4) - 4 for seed in range(27, 31))
+
+EXPERT_KERNELS = tuple(normal(30 + i, (4, *kernel.shape), scale=0.3) for i, kernel in enumerate(KERNELS))
+EXPERT_BIASES = tuple(normal(33 + i, (4, *bias.shape)) for i, bias in enumerate(BIASES))
+ROUTING = np.random.default_rng(36).integers(0, 4, (B, S, 2), dtype=np.int32), normal(37, (B, S, 2))
 
 TOKENS, SEQUENCE = P("data"), P("data", "model")
 COLUMNS, ROWS = P(None, "model"), P("model")
@@ -261,6 +265,20 @@ CASES = {
         (TOKENS, *MLP_SPECS, P(), COLUMNS, ROWS, P()),
         reduce(_N * H, _N * H, *[H * RANK, RANK * F // 4] * 2),
         frozen=(1, 2, 3),
+    ),
+    "moe_mlp, split experts": Case(
+        call("moe_mlp"),
+        experts.moe_mlp,
+        (X, *EXPERT_KERNELS, *ROUTING),
+        (TOKENS, *[ROWS] * 3, TOKENS, TOKENS),
+        reduce(_N * H, _N * H, _N * 2, *[H * F] * 3),
+    ),
+    "moe_mlp, split width with biases": Case(
+        call("moe_mlp", "gate_bias", "up_bias", "down_bias"),
+        experts.moe_mlp,
+        (X, *EXPERT_KERNELS, *ROUTING, *EXPERT_BIASES),
+        (TOKENS, *[P(None, None, "model")] * 2, COLUMNS, TOKENS, TOKENS, COLUMNS, COLUMNS, P()),
+        reduce(_N * H, _N * H, _N * 2, *[H * F] * 3, F, F, 4 * H),
     ),
     "fp8_dot_general, FSDP": Case(
         call("fp8_dot_general", dimension_numbers=_LINEAR),

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels import activations
-from pallas_kernels.activations import Activation
+from pallas_kernels.activations import Activation, Gating
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS, Operands
+from pallas_kernels.mosaic.matmul.order import Groups
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile
 
 # Token counts are multiples of this.
@@ -21,7 +22,7 @@ Kept = Literal["nothing", "gate", "gate and up"]
 
 
 class GateAndUp(NamedTuple):
-    """The two input layers. Their kernels are `[hidden, intermediate]`, or the reverse if `transposed`."""
+    """The two input layers. A kernel is `[hidden, intermediate]`, the reverse if `transposed`, or a stack."""
 
     kernels: Sequence[jax.Array]
     biases: Sequence[jax.Array | None]
@@ -29,10 +30,10 @@ class GateAndUp(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.kernels[0].shape[0 if self.transposed else 1]
+        return self.kernels[0].shape[-2 if self.transposed else -1]
 
     def padded_biases(self) -> list[jax.Array | None]:
-        padding = (0, -self.width % TILE_COLUMNS)
+        padding = [(0, 0)] * (self.kernels[0].ndim - 2) + [(0, -self.width % TILE_COLUMNS)]
         return [None if bias is None else jnp.pad(bias.astype(jnp.float32), padding) for bias in self.biases]
 
 
@@ -48,7 +49,13 @@ def obstacle(dtype: DTypeLike, tokens: int, widths: Sequence[int]) -> str | None
 
 
 def gated_product(
-    activation: Activation, x: jax.Array, layers: GateAndUp, *, keep: Kept, extra: Operands | None = None
+    activation: Gating,
+    x: jax.Array,
+    layers: GateAndUp,
+    *,
+    keep: Kept,
+    extra: Operands | None = None,
+    groups: Groups | None = None,
 ) -> list[jax.Array]:
     """h, then what `keep` names. A gate that is kept alone is an `activations.saved_factor`."""
     count = {"nothing": 0, "gate": 1, "gate and up": 2}[keep]
@@ -59,7 +66,7 @@ def gated_product(
             kept = [activations.saved_factor(gate, up)] if keep == "gate" else [gate, up]
             for output, strip in zip(outputs[1:], kept, strict=False):
                 tile.store(output, left, strip)
-            tile.store(outputs[0], left, activations.activate(activation, gate) * up)
+            tile.store(outputs[0], left, activations.gated(activation, gate, up))
 
     return matmul(
         epilogue,
@@ -70,6 +77,7 @@ def gated_product(
         inputs=layers.padded_biases(),
         out_type=[jax.ShapeDtypeStruct((len(x), layers.width), x.dtype)] * (1 + count),
         rhs_transposed=layers.transposed,
+        groups=groups,
     )[1]
 
 

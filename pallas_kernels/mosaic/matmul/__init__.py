@@ -12,7 +12,7 @@ from pallas_kernels import device
 from pallas_kernels.mosaic.launch import launch_in_place
 from pallas_kernels.mosaic.matmul.loop import COPIER, MainLoop, scratch
 from pallas_kernels.mosaic.matmul.operands import OperandFormat, Operands
-from pallas_kernels.mosaic.matmul.order import TileOrder, Window
+from pallas_kernels.mosaic.matmul.order import DepthGroups, Groups, RowGroups, TileOrder, Window
 from pallas_kernels.mosaic.tile import Ref
 from pallas_kernels.varying import vary_together
 
@@ -32,6 +32,7 @@ def matmul(
     lhs_transposed: bool = False,
     rhs_transposed: bool = False,
     window: Window = Window(),  # noqa: B008
+    groups: Groups | None = None,
 ) -> tuple[Any, Any]:
     """Multiplies `lhs` by each array in `rhs`, and hands the float32 products to `epilogue` tile by tile.
 
@@ -49,27 +50,32 @@ def matmul(
       out_type: A tree of the shapes and dtypes of new outputs.
       streamed: Picks, from the references to `inputs` and `overwrite`, matrices of the product's shape and of the
         dtype of `lhs`. Their strips are prefetched through the ring, and come with those of the products.
+      groups: Cuts up the rows of `lhs` as it is stored. Each group meets its own matrix of a stack in `rhs`, or if
+        `lhs_transposed`, gives a product of its own with the same rows of `rhs`.
 
     Returns:
       The updated `overwrite`, and the new outputs.
     """
     form = OperandFormat(lhs.dtype, len(rhs), lhs_transposed, rhs_transposed)
     rows, depth = form.lhs_axes(*lhs.shape)
-    whole = Window(rows, form.rhs_axes(*rhs[0].shape)[1], depth)
+    whole = Window(rows, form.rhs_axes(*rhs[0].shape[-2:])[1], depth)
     window = Window(*(full if part is None else part for part, full in zip(window, whole, strict=True)))
     traced = {field: value for field, value in window._asdict().items() if not isinstance(value, int)}
     bounds = jnp.stack(vary_together(list(traced.values()))).astype(jnp.int32) if traced else None
     fixed = window._replace(**{field: getattr(whole, field) for field in traced})
     extra_steps = 0 if extra is None else form.steps(form.lhs_axes(*extra.lhs.shape)[1])
-    row_tiles, column_tiles = TileOrder(fixed, form.tile_columns).grid
+    tiles = TileOrder(fixed, form.tile_columns).count * (len(groups.sizes) if groups and lhs_transposed else 1)
     out_leaves, out_tree = jax.tree.flatten(out_type)
 
     def body(read: Any, overwritten: Any, *refs: Ref, **ring: Any) -> None:
-        lhs_ref, rhs_refs, extra_refs, bounds_ref, input_refs, row_refs = read
+        lhs_ref, rhs_refs, extra_refs, bounds_ref, input_refs, row_refs, group_refs = read
         part = fixed._replace(**{field: bounds_ref[i] for i, field in enumerate(traced)})
-        loop = MainLoop(
-            form, form.steps(part.depth) + extra_steps, extra_steps, TileOrder(part, form.tile_columns), **ring
-        )
+        if group_refs is None:
+            order = TileOrder(part, form.tile_columns)
+        else:
+            order = (DepthGroups if lhs_transposed else RowGroups)(part, form.tile_columns, group_refs)
+        steps = None if isinstance(order, DepthGroups) else form.steps(part.depth) + extra_steps
+        loop = MainLoop(form, steps, extra_steps, order, **ring)
         streams = streamed(input_refs, overwritten)
         lax.cond(
             lax.axis_index("group") == COPIER,
@@ -90,7 +96,7 @@ def matmul(
             overwrite,
             out_type=out_leaves,
             scratch_types=scratch(form),
-            grid=(min(device.target_gpu().sm_count // 2, row_tiles * column_tiles),),
+            grid=(min(device.target_gpu().sm_count // 2, tiles),),
             grid_names=("cluster",),
             cluster=(2,),
             cluster_names=("pair",),
@@ -104,4 +110,4 @@ def matmul(
         )
         return overwritten, jax.tree.unflatten(out_tree, outputs)
 
-    return run((lhs, tuple(rhs), extra, bounds, inputs, per_row), overwrite)
+    return run((lhs, tuple(rhs), extra, bounds, inputs, per_row, groups), overwrite)

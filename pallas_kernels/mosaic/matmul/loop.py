@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
-from pallas_kernels.mosaic.matmul.order import TileOrder, Window
+from pallas_kernels.mosaic.matmul.order import Place, TileOrder, Window
 from pallas_kernels.mosaic.tile import GROUP_ROWS, STRIP, SWIZZLED, Index, Ref, Tile
 
 COPIER = 2  # the warpgroup that copies
@@ -41,7 +41,7 @@ class MainLoop:
     """Both roles count ring positions in the same way, which keeps them in step."""
 
     form: OperandFormat
-    steps: Index  # of each tile, the last `extra_steps` of them on the extra operands
+    steps: Index  # of each tile, or None if each has its own; the last `extra_steps` are on the extra operands
     extra_steps: int
     order: TileOrder
     lhs_slots: Ref
@@ -65,19 +65,21 @@ class MainLoop:
                 piece = source.at[axes(pl.ds(top + group * GROUP_ROWS, GROUP_ROWS), across)]
                 plgpu.copy_gmem_to_smem(piece, self.lhs_slots.at[slot, group], self.filled.at[slot])
 
-        def copy_tile(top: Index, column_tile: Index, position: Index) -> Index:
-            left = column_tile * form.tile_columns
+        def copy_tile(place: Place, position: Index) -> Index:
+            top, left, all_steps = place.top, place.column_tile * form.tile_columns, self._steps(place)
             columns = _aligned(window.column_offset + left, form.tile_columns)
 
             def copy_step(operands: Operands, first: Index, depth_offset: Index, step: Index) -> None:
                 slot = claim(first + step)
-                copy_rows(operands.lhs, top, pl.ds(step * DEPTH, DEPTH), slot, form.lhs_axes)
-                depth = _aligned(depth_offset + step * DEPTH, DEPTH)
-                for index, operand in enumerate(operands.rhs):
+                start = step * DEPTH if place.depth is None else place.depth[0] + step * DEPTH
+                copy_rows(operands.lhs, top, _aligned(start, DEPTH), slot, form.lhs_axes)
+                depth = _aligned(depth_offset + start, DEPTH)
+                for index, stored in enumerate(operands.rhs):
+                    operand = stored.at[place.group] if len(stored.shape) == 3 else stored
                     piece, destination = operand.at[form.rhs_axes(depth, columns)], self.rhs_slots.at[slot, index]
                     plgpu.copy_gmem_to_smem(piece, destination, self.filled.at[slot], collective_axes="pair")
 
-            steps = self.steps - self.extra_steps
+            steps = all_steps - self.extra_steps
             pl.loop(0, steps)(functools.partial(copy_step, main, position, window.depth_offset))
             if extra is not None:
                 pl.loop(0, self.extra_steps)(functools.partial(copy_step, extra, position + steps, 0))
@@ -90,7 +92,7 @@ class MainLoop:
                         plgpu.barrier_arrive(self.filled.at[slot])
                 return position + len(streams)
 
-            end = position + self.steps
+            end = position + all_steps
             return lax.fori_loop(0, form.tile_columns // STRIP, stream_strip, end) if streams else end
 
         end = self.order.for_each_tile(copy_tile)
@@ -106,8 +108,8 @@ class MainLoop:
         # In a short tile the leader could lap the `ahead` barrier.
         lead = _LEAD if isinstance(self.steps, int) and self.steps > _STAGES else 0
 
-        def accumulate(position: Index, *accumulators: Ref) -> list[jax.Array]:
-            @pl.loop(0, self.steps)
+        def accumulate(position: Index, steps: Index, *accumulators: Ref) -> list[jax.Array]:
+            @pl.loop(0, steps)
             def _(step: Index) -> None:
                 slot = _slot(position + step)
                 plgpu.barrier_wait(self.filled.at[slot])
@@ -118,7 +120,7 @@ class MainLoop:
                 pl.when(step > 0)(lambda: self._release(position + step - 1))
 
             products = [accumulator[...] for accumulator in accumulators]
-            self._release(position + self.steps - 1)
+            self._release(position + steps - 1)
             return products
 
         def read_streamed(position: Index) -> jax.Array:
@@ -129,24 +131,27 @@ class MainLoop:
             self._release(position)
             return strip
 
-        def multiply_tile(top: Index, column_tile: Index, position: Index) -> Index:
-            top += group * GROUP_ROWS
+        def multiply_tile(place: Place, position: Index) -> Index:
+            top, steps = place.top + group * GROUP_ROWS, self._steps(place)
             load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
             per_row = jax.tree.map(lambda ref: load(ref.at[pl.ds(top, GROUP_ROWS)]), row_refs)
             if lead:
                 pl.when(group == 1)(lambda: plgpu.barrier_wait(self.ahead))
             accumulators = [plgpu.ACC((GROUP_ROWS, form.tile_columns), jnp.float32)] * form.rhs_count
-            products = pl.run_scoped(functools.partial(accumulate, position), *accumulators)
-            position += self.steps
+            products = pl.run_scoped(functools.partial(accumulate, position, steps), *accumulators)
+            position += steps
 
             def streamed(strip: int) -> list[jax.Array]:
                 return [read_streamed(position + strip * stream_count + index) for index in range(stream_count)]
 
-            epilogue(Tile(top, column_tile, per_row, products, streamed, self.staging.at[group]))
+            epilogue(Tile(top, place.column_tile, place.group, per_row, products, streamed, self.staging.at[group]))
             return position + stream_count * (form.tile_columns // STRIP)
 
         self.order.for_each_tile(multiply_tile)
         plgpu.wait_smem_to_gmem(0)
+
+    def _steps(self, place: Place) -> Index:
+        return self.steps if place.depth is None else self.form.steps(place.depth[1])
 
     def _release(self, position: Index) -> None:
         plgpu.barrier_arrive(self.drained.at[_slot(position)])

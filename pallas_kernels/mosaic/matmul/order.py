@@ -1,7 +1,7 @@
 """Which tiles of the product are computed, and in what order."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -28,6 +28,23 @@ class Window(NamedTuple):
     depth_offset: Index = 0
 
 
+class Groups(NamedTuple):
+    """Runs of rows that each start a new tile, and are followed by zeros to its end. As arrays, or as references."""
+
+    starts: Any  # [groups + 1]; the last is where they all end
+    sizes: Any  # [groups]
+    of_tile: Any  # [tiles]
+
+
+class Place(NamedTuple):
+    """One block's part of a tile."""
+
+    top: Index
+    column_tile: Index
+    group: Index | None = None
+    depth: tuple[Index, Index] | None = None  # the start and the length of its own part of the depth
+
+
 class TileOrder:
     """Deals a window's tiles out to the clusters in turn, snaking through one band of rows after another."""
 
@@ -36,13 +53,46 @@ class TileOrder:
         assert rows is not None
         assert columns is not None
         self.grid: tuple[Index, Index] = pl.cdiv(rows, TILE_ROWS), pl.cdiv(columns, tile_columns)
+        self.count = self.grid[0] * self.grid[1]
 
-    def for_each_tile(self, visit: Callable[[Index, Index, Index], Index]) -> Index:
-        """Calls `visit(first row, column tile, ring position) -> next position` on this block's tiles."""
+    def for_each_tile(self, visit: Callable[[Place, Index], Index]) -> Index:
+        """Calls `visit(place, ring position) -> next position` on this block's tiles."""
         cluster, clusters = lax.axis_index("cluster"), lax.axis_size("cluster")
 
         def one_tile(turn: Index, position: Index) -> Index:
-            row_tile, column_tile = plgpu.planar_snake(cluster + turn * clusters, self.grid, 0, _BAND)
-            return visit(row_tile * TILE_ROWS + lax.axis_index("pair") * (TILE_ROWS // 2), column_tile, position)
+            return visit(self._place(cluster + turn * clusters), position)
 
-        return lax.fori_loop(0, pl.cdiv(self.grid[0] * self.grid[1] - cluster, clusters), one_tile, jnp.int32(0))
+        return lax.fori_loop(0, pl.cdiv(self.count - cluster, clusters), one_tile, jnp.int32(0))
+
+    def _place(self, index: Index) -> Place:
+        row_tile, column_tile = plgpu.planar_snake(index, self.grid, 0, _BAND)
+        return Place(row_tile * TILE_ROWS + lax.axis_index("pair") * (TILE_ROWS // 2), column_tile)
+
+
+class RowGroups(TileOrder):
+    """Each group of rows meets its own right operand. Rows after the last group are not computed."""
+
+    def __init__(self, window: Window, tile_columns: int, groups: Groups) -> None:
+        super().__init__(window._replace(rows=groups.starts[groups.sizes.shape[0]]), tile_columns)
+        self._of_tile = groups.of_tile
+
+    def _place(self, index: Index) -> Place:
+        place = super()._place(index)
+        return place._replace(group=self._of_tile[lax.div(place.top, TILE_ROWS)])
+
+
+class DepthGroups(TileOrder):
+    """A whole product for each group, which is a part of the depth."""
+
+    def __init__(self, window: Window, tile_columns: int, groups: Groups) -> None:
+        super().__init__(window, tile_columns)
+        self._groups, self._per_group = groups, self.count
+        self._end: Index = window.depth
+        self.count *= groups.sizes.shape[0]
+
+    def _place(self, index: Index) -> Place:
+        group = lax.div(index, self._per_group)
+        size = self._groups.sizes[group]
+        # Every tile takes a step. An empty group takes it past the end, where copies read zeros.
+        depth = jnp.where(size > 0, self._groups.starts[group], self._end), size
+        return super()._place(lax.rem(index, self._per_group))._replace(group=group, depth=depth)

@@ -158,7 +158,7 @@ def _between_products(how: MlpStrategy, gate: Any, up: Any, *, keep: bool) -> li
         return [rows.product(how.activation, how.implementation, gate, up), gate, up][:count]
 
     def formula(gate: jax.Array, up: jax.Array) -> list[jax.Array]:
-        return [activations.activate(how.activation, gate) * up, gate, up][:count]
+        return [activations.gated(how.activation, gate, up), gate, up][:count]
 
     return quantize.results_by_rows(how.implementation, "gated_fp8_forward", formula, [gate, up], count)
 

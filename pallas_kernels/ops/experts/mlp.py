@@ -1,0 +1,152 @@
+"""`moe_mlp`: its arguments, and its share of the work on one device."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from pallas_kernels import dispatch
+from pallas_kernels.activations import Clamped, Gating
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.mosaic.epilogues import gated_mlp as kernels
+from pallas_kernels.ops import checks
+from pallas_kernels.ops.experts.passes import Operands, Strategy, through_experts
+from pallas_kernels.ops.loss.options import AxisNames, finite_number, integer_labels, mesh_axes
+from pallas_kernels.ops.mlp.arguments import as_matrix, check_features
+from pallas_kernels.ops.mlp.products import KernelLayout, kernel_shape
+from pallas_kernels.sharding import run_on_shards
+from pallas_kernels.varying import vary_together
+
+_NAME = "moe_mlp"
+
+
+def moe_mlp(
+    x: ArrayLike,
+    gate_kernel: ArrayLike,
+    up_kernel: ArrayLike,
+    down_kernel: ArrayLike,
+    expert_ids: ArrayLike,
+    expert_weights: ArrayLike,
+    *,
+    gate_bias: ArrayLike | None = None,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
+    activation: checks.GatedActivation | Literal["gpt_oss"] = "silu",
+    limit: float = 7.0,
+    kernel_layout: KernelLayout = "IO",
+    expert_axis: AxisNames = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """For each token, the weighted sum of its experts' gated MLPs, in the dtype of `x`. No token is dropped.
+
+    Inside `shard_map`, with the experts or the intermediate features split, the result is the shard's partial sum.
+    Among the shards of the intermediate features, give `down_bias` to one alone.
+
+    Args:
+      x: `[..., hidden]`.
+      gate_kernel: `[experts, hidden, intermediate]`.
+      up_kernel: `[experts, hidden, intermediate]`.
+      down_kernel: `[experts, intermediate, out]`.
+      expert_ids: `[..., top_k]`. One out of range raises if its value is known, and under tracing gives its token NaN.
+      expert_weights: `[..., top_k]`, differentiable.
+      gate_bias: `[experts, intermediate]`.
+      up_bias: `[experts, intermediate]`.
+      down_bias: `[experts, out]`.
+      activation: As in `gated_mlp`, or "gpt_oss" for `(up + 1) * gate * sigmoid(1.702 * gate)`.
+      limit: With "gpt_oss", the gate is first clamped to at most this, and up to within it.
+      kernel_layout: "IO" as above, or "OI" for kernels of `[experts, out, in]`.
+      expert_axis: Inside `shard_map`, the mesh axes that split the experts. Their devices hold the same tokens, and the
+        ids count all experts.
+      implementation: "mosaic", "xla", or None for the kernels wherever they can run.
+    """
+    x = check_features("x", x)
+    checks.require_activation(activation, (*checks.GATED_ACTIVATIONS, "gpt_oss"))
+    if not (limit := finite_number("limit", limit)) > 0:
+        raise ValueError(f"limit={limit} leaves no range to clamp to; pass a positive value.")
+    layers = _checked_layers(x, (gate_kernel, up_kernel, down_kernel), (gate_bias, up_bias, down_bias), kernel_layout)
+    expert_axis = mesh_axes("expert_axis", expert_axis)
+    ids, weights = _checked_routing(x, expert_ids, expert_weights, None if expert_axis else len(layers[0]))
+    dims = "e h f, e h f, e f o" if kernel_layout == "IO" else "e f h, e f h, e o f"
+    return run_on_shards(
+        _NAME,
+        _local,
+        f"... h, {dims}, e f, e f, e o, ... _, ... _ -> ... o",
+        x,
+        *layers,
+        ids,
+        weights,
+        whole="h o",
+        summed="e f",
+        named={"e": "expert_axis", "f": "width_axis"},
+        activation=Clamped(limit) if activation == "gpt_oss" else activation,
+        layout=kernel_layout,
+        expert_axis=expert_axis,
+        implementation=implementation,
+    )
+
+
+def _checked_layers(x: jax.Array, given: tuple[Any, ...], biases: tuple[Any, ...], layout: KernelLayout) -> list[Any]:
+    checks.require_choice("kernel_layout", layout, ("IO", "OI"))
+    names = "gate", "up", "down"
+    stacks = [checks.float_array(f"{name}_kernel", kernel) for name, kernel in zip(names, given, strict=True)]
+    for name, stack in zip(names, stacks, strict=True):
+        if stack.ndim != 3 or not len(stack):
+            raise ValueError(
+                f"{name}_kernel has shape {stack.shape}; it must be a stack of one matrix for each expert."
+            )
+    experts, (wide, out) = len(stacks[0]), (stack.shape[1 + layout.index("O")] for stack in stacks[::2])
+    checked, sizes = [], ((x.shape[-1], wide), (x.shape[-1], wide), (wide, out))
+    for name, stack, bias, size in zip(names, stacks, biases, sizes, strict=True):
+        order = "[experts, in, out]" if layout == "IO" else "[experts, out, in]"
+        checks.require_shape(f"{name}_kernel", stack, (experts, *kernel_shape(*size, layout)), order)
+        if bias is not None:
+            bias = checks.float_array(f"{name}_bias", bias)
+            checks.require_shape(f"{name}_bias", bias, (experts, size[1]), "each expert's outputs")
+        checked.append(bias)
+    return stacks + checked
+
+
+def _checked_routing(x: jax.Array, ids: Any, weights: ArrayLike, experts: int | None) -> tuple[jax.Array, jax.Array]:
+    ids, weights = integer_labels("expert_ids", ids), checks.float_array("expert_weights", weights)
+    if ids.shape[:-1] != x.shape[:-1] or not ids.ndim or not ids.shape[-1]:
+        raise ValueError(f"expert_ids has shape {ids.shape}; it must be {x.shape[:-1]} and then top_k, at least 1.")
+    checks.require_shape("expert_weights", weights, ids.shape, "like expert_ids")
+    if experts is not None and (stray := checks.stray_id(ids, experts, None)) is not None:
+        raise ValueError(f"expert_ids holds {stray}, but there are {experts} experts; pass 0 to {experts - 1}.")
+    # Narrowing must not bring an id into range.
+    largest = min(np.iinfo(ids.dtype).max, 2**31 - 1)
+    return jnp.asarray(ids.clip(max(np.iinfo(ids.dtype).min, -1), largest).astype(jnp.int32)), weights
+
+
+def _local(
+    x: jax.Array,
+    *arrays: Any,
+    activation: Gating,
+    layout: KernelLayout,
+    expert_axis: AxisNames,
+    implementation: Implementation | None,
+    width_axis: AxisNames = None,
+) -> jax.Array:
+    *layers, down_bias, ids, weights = arrays
+    experts, (wide, out) = len(layers[0]), (kernel.shape[1 + layout.index("O")] for kernel in layers[:3:2])
+    first, count = (lax.axis_index(expert_axis) * experts, lax.axis_size(expert_axis)) if expert_axis else (0, 1)
+    stray = ((ids < 0) | (ids >= experts * count)).any(axis=-1, keepdims=True)
+    weights = weights.astype(jnp.float32) * jnp.where(stray, jnp.nan, 1).astype(jnp.float32)
+    tokens, ids, weights = map(as_matrix, (x, ids - first, weights))
+    given, ids, down_bias = vary_together((Operands(tokens, weights, *layers), ids, down_bias))
+
+    obstacle = kernels.obstacle(x.dtype, len(tokens), (x.shape[-1], wide, out))
+    chosen = dispatch.choose(_NAME, implementation, x, needs_hopper=True, obstacle=obstacle)
+    if math.prod((*tokens.shape, wide, out)):
+        y = through_experts(Strategy(activation, layout == "OI", chosen), given, ids)
+    else:
+        y = jnp.zeros_like(given.x, shape=(len(tokens), out))
+    if down_bias is not None:
+        shares = (jax.nn.one_hot(ids, experts, dtype=jnp.float32) * given.weights[..., None]).sum(axis=1)
+        shares = jnp.where(lax.axis_index(width_axis) == 0, shares, 0) if width_axis else shares
+        y = (y.astype(jnp.float32) + shares @ down_bias.astype(jnp.float32)).astype(y.dtype)
+    return y.reshape(*x.shape[:-1], out)
