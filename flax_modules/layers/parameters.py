@@ -103,6 +103,16 @@ def _checked_draw(init: Initializer, key: jax.Array, shape: tuple[int, ...], dty
     return value
 
 
+@dataclasses.dataclass(frozen=True)
+class EachOfStack:
+    """Draws each array along the first axis by itself, so that `init` sees its true fan-in."""
+
+    init: Initializer
+
+    def __call__(self, key: jax.Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> jax.Array:
+        return jax.vmap(lambda key: _checked_draw(self.init, key, shape[1:], dtype))(jax.random.split(key, shape[0]))
+
+
 type Weights = dict[str, tuple[nnx.Param, Storage]]
 
 
@@ -142,6 +152,7 @@ def _weights_of_children(module: nnx.Module) -> Weights:
     return {
         f"{name}.{key}": weight
         for name, child in nnx.iter_children(module)
+        if not isinstance(child, nnx.Variable)
         for key, weight in (child._weights() if isinstance(child, Layer) else _weights_of_children(child)).items()
     }
 

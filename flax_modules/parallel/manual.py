@@ -42,12 +42,12 @@ def parameter(
     split: Split,
     shape: tuple[int, ...],
     mesh: AbstractMesh,
-    axis: str | None = None,
+    work_axes: Collection[str | None] = (),
     data_axes: Collection[Hashable] = (),
 ) -> tuple[jax.Array, Layout]:
     """A parameter of stored shape `shape`, which may come whole or as a shard, and the axes that still split it.
 
-    A gather over one of the `data_axes` is left to the planner.
+    It stays split over the `work_axes`. A gather over one of the `data_axes` is left to the planner.
     """
     if value.ndim != len(shape):
         raise ValueError(
@@ -67,10 +67,10 @@ def parameter(
                 "Build the layer under this mesh, and move its weights with export_weights and load_weights."
             )
         is_shard = given[dim] != shape[dim] or (devices == 1 and name in varying)
-        if is_manual and name is not None and name == axis and not is_shard:
+        if is_manual and name is not None and name in work_axes and not is_shard:
             value = collectives.own_slice(value, name, dim)
-        elif is_shard and name != axis and name not in data_axes:
+        elif is_shard and name not in work_axes and name not in data_axes:
             value, is_shard = collectives.all_gather(value, name, dim, invariant=True), False
-        is_left = (is_shard and name != axis) if is_manual else name in mesh.axis_names
+        is_left = (is_shard and name not in work_axes) if is_manual else name in mesh.axis_names
         layout.append((name,) if is_left else ())
     return value, tuple(layout)

@@ -27,6 +27,7 @@ class Placement:
       data_axes: Split the tokens, where their type does not say. None means all but `axis` and `model_axis`.
       scatter_axis: The array axis along which `axis` splits the activations between layers.
       model_axis: Splits other layers' work, so it is not taken for a data axis.
+      expert_axis: Splits a stack of experts, and perhaps the tokens.
     """
 
     axis: str | None = None
@@ -34,11 +35,12 @@ class Placement:
     data_axes: tuple[str, ...] | None = None
     scatter_axis: int | None = None
     model_axis: str = DEFAULT_AXIS
+    expert_axis: str | None = None
 
     def require_axes(self, mesh: AbstractMesh) -> None:
         if mesh.empty:
             return
-        named = [("axis", self.axis), ("fsdp_axis", self.fsdp_axis)]
+        named = [("axis", self.axis), ("fsdp_axis", self.fsdp_axis), ("expert_axis", self.expert_axis)]
         for argument, name in named + [("data_axis", name) for name in self.data_axes or ()]:
             if name is not None and name not in mesh.axis_names:
                 raise ValueError(
@@ -75,9 +77,10 @@ def make_placement(
     scatter_axis: int | None = None,
     *,
     parallel: bool = True,
+    expert_axis: str | None = None,
 ) -> Placement:
     """Checks a constructor's arguments against each other and against the context mesh."""
-    for argument, name in (("axis", axis), ("fsdp_axis", fsdp_axis)):
+    for argument, name in (("axis", axis), ("fsdp_axis", fsdp_axis), ("expert_axis", expert_axis)):
         if not isinstance(name, str | None):
             raise TypeError(f"{argument}={name!r} must be the name of one mesh axis, or None.")
     if not isinstance(scatter_axis, int | None):
@@ -88,7 +91,8 @@ def make_placement(
             f"axis={axis!r} splits the layer's work, so it cannot be its fsdp_axis or data_axis too. "
             "Name another mesh axis; for tokens that are split over this one, pass scatter_axis."
         )
-    placement = Placement(split_axis, fsdp_axis, data_axes, scatter_axis, axis or DEFAULT_AXIS)
+    split_axis = None if split_axis == expert_axis else split_axis
+    placement = Placement(split_axis, fsdp_axis, data_axes, scatter_axis, axis or DEFAULT_AXIS, expert_axis)
     placement.require_axes(jax.sharding.get_abstract_mesh())
     return placement
 

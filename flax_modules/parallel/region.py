@@ -8,14 +8,25 @@ import jax
 
 from flax_modules.parallel import collectives, manual
 from flax_modules.parallel.placement import Placement, Split, axis_size
-from pallas_kernels.internal import Placed, add_bias, as_axes, mesh_of, run_as_placed, vary, varying_axes
+from pallas_kernels.internal import (
+    Placed,
+    add_bias,
+    as_axes,
+    mesh_of,
+    run_as_placed,
+    tracks_variance,
+    typed_layout,
+    vary,
+    varying_axes,
+)
 
 
 class Region:
-    """The tensor-parallel part of one call. In its rules, `t` is the dimension that the layer's `axis` splits.
+    """The tensor-parallel part of one call. In its rules, `t` is the dimension that the layer's `axis` splits, and `e`
+    the one that its `expert_axis` does.
 
     Whether an axis is open or the caller's `shard_map` has made it manual, the per-device function sees all tokens of
-    its data shard, and weights that only `axis` splits.
+    its data shard, and weights that only those two split.
     """
 
     def __init__(
@@ -26,11 +37,16 @@ class Region:
         *,
         lookup: bool = False,
         whole_rows: bool = False,
+        follow_layout: bool = False,
     ) -> None:
-        """`tokens` holds activations, or ids for a `lookup`. With `whole_rows`, data axes leave sequences whole."""
+        """`tokens` holds activations, or ids for a `lookup`. With `whole_rows`, data axes leave sequences whole.
+
+        With `follow_layout`, no Auto axis is left to XLA, as if the layer had named it.
+        """
         self.placement, self.mesh = placement, mesh_of(weight, tokens)
         placement.require_axes(self.mesh)
         self.axis = None if self.mesh.empty else placement.axis
+        self.expert_axis = None if self.mesh.empty else placement.expert_axis
         self.manual_axis = self.axis if self.axis in self.mesh.manual_axes else None
         self._token_shape = tokens.shape if lookup else tokens.shape[:-1]
         rank = len(self._token_shape)
@@ -38,7 +54,8 @@ class Region:
         self._manual_data_axes = varying_axes(tokens) - {self.axis}
         # On Auto axes that the layer does not name, XLA and the ops follow the real sharding, which beats our guess.
         # But split by XLA, a lookup's gradient would need a buffer for the tokens of all devices on each of them.
-        named = self.mesh.axis_names if lookup else (self.axis, placement.fsdp_axis, *(placement.data_axes or ()))
+        named: tuple[Any, ...] = (self.axis, self.expert_axis, placement.fsdp_axis, *(placement.data_axes or ()))
+        named = self.mesh.axis_names if lookup or follow_layout else named
         self._leave_open = not self.mesh.explicit_axes and set(named).isdisjoint(self.mesh.auto_axes)
         self._layout = () if self._leave_open else placement.layout_of(tokens, self.mesh, rank)
         if self.manual_axis:
@@ -75,17 +92,18 @@ class Region:
 
     def weight(self, value: jax.Array, split: Split, shape: tuple[int, ...]) -> Placed:
         """A parameter of stored shape `shape`."""
-        value, layout = manual.parameter(value, split, shape, self.mesh, self.axis, self._manual_data_axes)
+        dims = {name: dim for dim, name in (("t", self.axis), ("e", self.expert_axis)) if name}
+        value, layout = manual.parameter(value, split, shape, self.mesh, dims, self._manual_data_axes)
         if self._leave_open:
             layout = tuple(tuple(name for name in axes if name in self.mesh.manual_axes) for axes in layout)
-        return Placed(value, " ".join("t" if name and name == self.axis else "_" for name in split), layout)
+        return Placed(value, " ".join(dims.get(name or "", "_") for name in split), layout)
 
     def run(self, fn: Callable[..., Any], *operands: Any, **options: Any) -> Any:
         """`run_as_placed`. The tokens come first."""
         if not self._leave_open:
             # The gradients' sums over the caller's axes belong outside a nested shard_map.
             operands = jax.tree.map(lambda x: replace(x, value=vary(x.value, self._manual_data_axes)), operands)
-        fixed = {"t": as_axes(self.axis)}
+        fixed = {"t": as_axes(self.axis), "e": as_axes(self.expert_axis)}
         return run_as_placed(self.mesh, fn, *operands, fixed=fixed, leave_open=self._leave_open, **options)
 
     def run_and_sum(
@@ -100,6 +118,29 @@ class Region:
             options["scattered"] = {self._scattered_name(dim): as_axes(self.axis)}
         addend = bias and replace(bias, dims="+_")
         return self.run(_with_bias, operands, addend, results="... o", summed="t", partial_sums=fn, **options)
+
+    def run_on_experts(self, fn: Callable[..., Any], *operands: Any, **options: Any) -> jax.Array:
+        """Like `run_and_sum`, for an `fn` whose sums are partial over the experts too.
+
+        Tokens that `expert_axis` splits are gathered over it, and each device gets the sums of its own back.
+        """
+        x, axis, rank = operands[0].value, self.expert_axis, len(self._token_shape)
+        layout = list(self._layout[:rank] or ((),) * rank)
+        if axis in self.mesh.manual_axes:
+            # Without check_vma nothing says whether the devices hold the same tokens. Gathering is right either way.
+            if axis in varying_axes(x) or not (tracks_variance(axis) or axis == self.placement.model_axis):
+                layout[0] += (axis,)
+            operands = jax.tree.map(
+                lambda each: replace(each, layout=tuple(layout)) if each.dims == "... _" else each, operands
+            )
+        scattered = {f"token{dim}": (axis,) for dim, axes in enumerate(layout) if axis in axes}
+        y = self.run(fn, *operands, results="... o", summed="t e", scattered=scattered, **options)
+        # The planner makes `expert_axis` the last of a dimension's axes, which it may not be in `x`.
+        given = [tuple(name for name in axes if name != self.axis) for axes in typed_layout(x)[:rank]]
+        if list(typed_layout(y)[:rank]) == given:
+            return y
+        sharding: Any = jax.typeof(y).sharding if isinstance(y, jax.core.Tracer) else y.sharding
+        return jax.reshard(y, sharding.update(spec=jax.P(*(axes or None for axes in given))))
 
     def _scattered_name(self, dim: int) -> str:
         if dim == len(self._token_shape):

@@ -53,7 +53,7 @@ class ShardPlan:
         if self.call.is_weight(index):
             late = self._axes(self.call.tokens) + self.mesh.manual_axes
         else:
-            late = self._axes(sorted(self.call.contracted)) if index == 0 else ()
+            late = self._axes(sorted(self.call.contracted)) if index == 0 or self.call.fixed else ()
         return self._extend(dims, self.given[index], set(late) - set(self._axes(dims)))
 
     def exit(self, index: int) -> Layout:
