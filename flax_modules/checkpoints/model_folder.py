@@ -5,7 +5,7 @@ import pathlib
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -45,9 +45,20 @@ _OTHER_COMPANIONS = re.compile(
 )
 
 
-class Tensor:
-    """A stored tensor, which is read only on request."""
+class Tensor(Protocol):
+    """A tensor that is read only on request. `dtype` is safetensors' name."""
 
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def read(self) -> Callable[[], np.ndarray]: ...
+
+
+class _Stored:
     def __init__(self, file: Any, key: str) -> None:
         self._file, self._key = file, key
         header = file.get_slice(key)
@@ -59,7 +70,7 @@ class Tensor:
 
 def open_tensors(source: Folder, entries: Mapping[str, Any], stack: contextlib.ExitStack) -> dict[str, Tensor]:
     """The tensors by their names in a causal language model. `entries` are those of the configuration."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in _weight_files(source, entries.get("transformers_weights")):
         with parsing(path) as safetensors:
             file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
@@ -69,7 +80,7 @@ def open_tensors(source: Folder, entries: Mapping[str, Any], stack: contextlib.E
             if name in tensors:
                 raise ValueError(f"{path} holds {key}, which an earlier file of {_INDEX} holds too.")
             if not name.endswith(_DERIVED):
-                tensors[name] = Tensor(file, key)
+                tensors[name] = _Stored(file, key)
     return tensors
 
 

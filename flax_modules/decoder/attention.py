@@ -11,7 +11,7 @@ from flax_modules.decoder import batches
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.layers.linear import Linear
 from flax_modules.layers.norm import RMSNorm
-from flax_modules.layers.parameters import Layer
+from flax_modules.layers.parameters import Layer, Storage, Weights
 from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import axis_size
 from pallas_kernels.internal import Placed, causal_attention_path, run_as_placed
@@ -35,6 +35,10 @@ class Attention(Layer):
         )
         if config._family.norms_heads:
             self.q_norm, self.k_norm = RMSNorm(size, **norm), RMSNorm(size, **norm)
+        if config._family.has_sinks:
+            self.sinks = self._sinks_storage.create(
+                linear["kernel_init"], linear["rngs"].params(), linear["param_dtype"]
+            )
 
     def project(self, x: jax.Array, adapter_ids: jax.Array | None) -> tuple[jax.Array, jax.Array, jax.Array]:
         # XLA would merge products that share an operand, at the price of copying their results and cotangents.
@@ -52,6 +56,7 @@ class Attention(Layer):
         adapter_ids: jax.Array | None,
     ) -> jax.Array:
         norms = (self.q_norm, self.k_norm) if self.config._family.norms_heads else ()
+        sinks = jnp.asarray(self.sinks[...]) if self.config._family.has_sinks else None
         options: dict[str, Any] = {"config": self.config, "window": self.window, "implementation": self.implementation}
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.empty or mesh.manual_axes:
@@ -60,7 +65,9 @@ class Attention(Layer):
                     f"Inside shard_map, mesh axis {self.axis!r} must divide num_key_value_heads="
                     f"{self.config.key_heads}. Use a smaller axis, or call the model outside shard_map."
                 )
-            return self.o_proj(_attend(q, k, v, tables, segment_ids, norms, **options), adapter_ids=adapter_ids)
+            if sinks is not None and self.axis is not None and self.axis in mesh.manual_axes:
+                sinks = collectives.own_slice(sinks, self.axis, 0)
+            return self.o_proj(_attend(q, k, v, tables, segment_ids, norms, sinks, **options), adapter_ids=adapter_ids)
 
         # Each device attends with its own sequences and, where the axis divides them, its own heads.
         heads, devices = {"n": self.config.num_attention_heads, "m": self.config.key_heads}, axis_size(mesh, self.axis)
@@ -73,12 +80,21 @@ class Attention(Layer):
             tuple(Placed(table, "... _ _") for table in tables),
             None if segment_ids is None else Placed(segment_ids, "... _"),
             jax.tree.map(lambda scale: Placed(scale, "_"), norms),
+            None if sinks is None else Placed(sinks, "n"),
             results="... _ n",
             fixed=fixed,
             sharing_keys=None if fixed["n"] == fixed["m"] else self.axis,
             **options,
         )
         return self.o_proj(attended, adapter_ids=adapter_ids)
+
+    @property
+    def _sinks_storage(self) -> Storage:
+        return Storage((self.config.num_attention_heads,), (None,))
+
+    def _weights(self) -> Weights:
+        sinks = {"sinks": (self.sinks, self._sinks_storage)} if self.config._family.has_sinks else {}
+        return super()._weights() | sinks
 
 
 def _attend(
@@ -88,6 +104,7 @@ def _attend(
     tables: Tables,
     segment_ids: jax.Array | None,
     norms: tuple[RMSNorm, ...],
+    sinks: jax.Array | None,
     *,
     config: DecoderConfig,
     window: int | None,
@@ -112,5 +129,6 @@ def _attend(
         local_window_size=None if window is None else (window - 1, 0),
         segment_ids=segment_ids,
         softcap=config.attn_logit_softcapping,
-        implementation=causal_attention_path(implementation, q, segment_ids, config.attn_logit_softcapping),
+        sinks=sinks,
+        implementation=causal_attention_path(implementation, q, segment_ids, config.attn_logit_softcapping, sinks),
     ).reshape(shape)

@@ -6,16 +6,24 @@ import jax
 
 from flax_modules.decoder.attention import Attention, Tables
 from flax_modules.decoder.config import DecoderConfig
+from flax_modules.layers.experts import MixtureOfExperts
 from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.parameters import Layer
+from pallas_kernels.internal import RouterStatistics
 
 
 class Block(Layer):
-    """Attention, then an MLP."""
+    """Attention, then an MLP or, given the keyword arguments `experts`, a mixture of them."""
 
     def __init__(
-        self, config: DecoderConfig, window: int | None, tiled: bool, linear: dict[str, Any], norm: dict[str, Any]
+        self,
+        config: DecoderConfig,
+        window: int | None,
+        tiled: bool,
+        linear: dict[str, Any],
+        norm: dict[str, Any],
+        experts: dict[str, Any] | None,
     ) -> None:
         hidden, wide = config.hidden_size, config.intermediate_size
         self.norms_outputs = config._family.norms_outputs
@@ -23,22 +31,37 @@ class Block(Layer):
         self.self_attn = Attention(config, window, linear, norm)
         self.post_attention_layernorm = RMSNorm(hidden, **norm)
         mlp: dict[str, Any] = {"activation": config.activation, "use_bias": config.mlp_bias, **linear}
-        self.mlp = GatedMLP(hidden, wide, tiled=tiled, **mlp)
+        self.mlp = MixtureOfExperts(hidden, **experts) if experts else GatedMLP(hidden, wide, tiled=tiled, **mlp)
         if self.norms_outputs:
             self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
             self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
 
     def __call__(
-        self, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
-    ) -> jax.Array:
+        self,
+        x: jax.Array,
+        tables: Tables,
+        segment_ids: jax.Array | None,
+        adapter_ids: jax.Array | None,
+        real: jax.Array | None,
+    ) -> tuple[jax.Array, RouterStatistics | None]:
+        """The output and, with experts, the router's statistics of the `real` tokens."""
         (q, k, v), x = _queries_keys_values(self, x, adapter_ids)
         attended = self.self_attn(q, k, v, tables, segment_ids, adapter_ids)
         if self.norms_outputs:
             normed, x = self.pre_feedforward_layernorm.with_residual(self.post_attention_layernorm(attended), x)
-            return x + self.post_feedforward_layernorm(self.mlp(normed, adapter_ids=adapter_ids))
+            y, statistics = self._feed_forward(normed, adapter_ids, real)
+            return x + self.post_feedforward_layernorm(y), statistics
         # The norms' backward kernels add up the gradients of x.
         normed, x = self.post_attention_layernorm.with_residual(_add(x, attended), None)
-        return _add(x, self.mlp(normed, adapter_ids=adapter_ids))
+        y, statistics = self._feed_forward(normed, adapter_ids, real)
+        return _add(x, y), statistics
+
+    def _feed_forward(
+        self, x: jax.Array, adapter_ids: jax.Array | None, real: jax.Array | None
+    ) -> tuple[jax.Array, RouterStatistics | None]:
+        if isinstance(self.mlp, MixtureOfExperts):
+            return self.mlp.with_statistics(x, real)
+        return self.mlp(x, adapter_ids=adapter_ids), None
 
 
 def _add(x: jax.Array, product: jax.Array) -> jax.Array:
@@ -62,10 +85,8 @@ run_block = jax.jit(Block.__call__)
 
 
 @jax.jit
-def run_block_again_backward(
-    block: Block, x: jax.Array, tables: Tables, segment_ids: jax.Array | None, adapter_ids: jax.Array | None
-) -> jax.Array:
+def run_block_again_backward(block: Block, x: jax.Array, *inputs: Any) -> tuple[jax.Array, RouterStatistics | None]:
     # Transposed, this finishes the weights' gradients before the next block starts. XLA may otherwise leave them to
     # the end of the step, and keep every block's recomputed activations until then.
     block, x = jax.lax.optimization_barrier((block, x))
-    return jax.checkpoint(Block.__call__)(block, x, tables, segment_ids, adapter_ids)
+    return jax.checkpoint(Block.__call__)(block, x, *inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import pathlib
@@ -13,12 +14,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_modules.checkpoints import model_folder, processes
+from flax_modules.checkpoints import expert_tensors, model_folder, processes
 from flax_modules.checkpoints.files import ADAPTER_CONFIG, CONFIG, FLOATS, read_json
 from flax_modules.checkpoints.model_folder import EMBEDDING, HEAD, Tensor
 from flax_modules.checkpoints.sources import Folder
 from flax_modules.decoder import config_json
 from flax_modules.decoder.config import DecoderConfig
+from flax_modules.decoder.families import FAMILIES
 from flax_modules.layers import parameters
 from flax_modules.layers.parameters import Layer, Weights
 
@@ -46,13 +48,22 @@ def load[Model: Layer](
 def save(folder: str | os.PathLike, config: DecoderConfig, slots: Weights, files: Mapping[str, bytes]) -> None:
     if packed := [name for name, (param, _) in slots.items() if param.dtype == np.uint8]:
         raise ValueError(f"{_some(packed)} is quantised, which {CONFIG} cannot say; use export_weights or Orbax.")
+    sizes = {name: math.prod(storage.shape) * param.dtype.itemsize for name, (param, storage) in slots.items()}
+
+    def fetch(name: str) -> np.ndarray:
+        return parameters._whole_value(slots[name][0][...], slots[name][1])
+
+    if experts := config._family.experts:
+        stored = expert_tensors.as_in_a_checkpoint(sizes, fetch, experts.form, experts.router, config.num_experts or 0)
+    else:
+        stored = {name: (size, functools.partial(fetch, name)) for name, size in sizes.items()}
     model_folder.write(
         pathlib.Path(folder).expanduser(),
         config_json.to_json(config, slots[EMBEDDING][0].dtype.name),
         config.files or {},
         files,
-        {name: math.prod(storage.shape) * param.dtype.itemsize for name, (param, storage) in slots.items()},
-        lambda name: parameters._whole_value(slots[name][0][...], slots[name][1]),
+        {name: size for name, (size, _) in stored.items()},
+        lambda name: stored[name][1](),
     )
 
 
@@ -62,6 +73,9 @@ def _read(source: Folder, stack: contextlib.ExitStack) -> tuple[DecoderConfig, d
     with _blaming(path):  # before any weight is downloaded
         config_json.require_supported(entries)
     tensors = model_folder.open_tensors(source, entries, stack)
+    if experts := FAMILIES[entries["model_type"]].experts:
+        with _blaming(source.label):
+            tensors = expert_tensors.as_in_the_layer(tensors, experts.form, experts.router)
     for name, tensor in tensors.items():
         if tensor.dtype not in FLOATS:
             raise ValueError(f"{source.label}: {name} has dtype {tensor.dtype}; use unquantised weights.")
@@ -109,7 +123,7 @@ def _require_match(source: Folder, tensors: Mapping[str, Tensor], slots: Weights
 
 
 @contextlib.contextmanager
-def _blaming(path: pathlib.Path) -> Iterator[None]:
+def _blaming(path: object) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -18,6 +18,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
+_EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step")
 _OPTIONAL_NUMBERS = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
 
 
@@ -26,7 +27,8 @@ class DecoderConfig:
     """A decoder's architecture, mostly under the names of transformers' `config.json`.
 
     Attributes:
-      model_type: The family, as transformers names it: "llama", "mistral", "qwen2", "qwen3" or "gemma2".
+      model_type: The family, as transformers names it: "llama", "mistral", "qwen2", "qwen3", "gemma2", "qwen3_moe" or
+        "gpt_oss". The last two need `num_experts` and `num_experts_per_tok`.
       num_key_value_heads: None means one for each query head.
       head_dim: None means `hidden_size // num_attention_heads`.
       rope_scaling: The `scaling` of `pallas_kernels.rope_tables`.
@@ -34,6 +36,10 @@ class DecoderConfig:
       layer_types: "sliding_attention" or "full_attention" for each layer. None gives every layer the window.
       query_pre_attn_scalar: Scores are divided by its square root. None means the head size.
       pad_token_id: Looking this token up gives the table no gradient, as in transformers.
+      moe_intermediate_size: The width of one expert. None means `intermediate_size`.
+      norm_topk_prob: The `renormalize` of `MixtureOfExperts`, which gpt-oss always has.
+      decoder_sparse_step: The last of each so many layers has experts, unless it is among `mlp_only_layers`.
+      output_router_logits: `Decoder.loss` adds the routers' auxiliary loss, times `router_aux_loss_coef`.
       extras: Other entries of `config.json`, which `save_pretrained` writes back.
       files: The checkpoint's tokenizer, chat templates and `generation_config.json`, which it writes back too.
     """
@@ -60,6 +66,14 @@ class DecoderConfig:
     final_logit_softcapping: float | None = None
     pad_token_id: int | None = None
     initializer_range: float = 0.02
+    num_experts: int | None = None
+    num_experts_per_tok: int | None = None
+    moe_intermediate_size: int | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: int | None = None
+    mlp_only_layers: tuple[int, ...] | None = None
+    output_router_logits: bool = False
+    router_aux_loss_coef: float | None = None
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False, repr=False)
     if TYPE_CHECKING:
         files: Mapping[str, bytes] | None = None
@@ -83,6 +97,8 @@ class DecoderConfig:
                     f"{name}={getattr(self, name)!r} is no setting of model_type={self.model_type!r}; "
                     f"leave it out, or choose from {', '.join(families)}."
                 )
+        if self._family.experts:
+            self._check_experts()
         if self.num_attention_heads % self.key_heads:
             raise ValueError(
                 f"num_key_value_heads={self.key_heads} must divide num_attention_heads={self.num_attention_heads}."
@@ -111,6 +127,13 @@ class DecoderConfig:
         return tuple(self.sliding_window if kind == SLIDING else None for kind in kinds)
 
     @property
+    def expert_layers(self) -> tuple[bool, ...]:
+        """Whether each layer has experts in place of its MLP."""
+        step, dense = self.decoder_sparse_step or 1, self.mlp_only_layers or ()
+        layers = range(self.num_hidden_layers)
+        return tuple(bool(self.num_experts) and (index + 1) % step == 0 and index not in dense for index in layers)
+
+    @property
     def _family(self) -> Family:
         return FAMILIES[self.model_type]
 
@@ -122,7 +145,7 @@ class DecoderConfig:
             return [name for name in names if getattr(self, name) is not None]
 
         # Each value gets its plain Python type, on which transformers insists in `config.json`.
-        for name in (*_SIZES, *given(_OPTIONAL_SIZES)):
+        for name in (*_SIZES, *given(_OPTIONAL_SIZES + _EXPERT_SIZES)):
             object.__setattr__(self, name, arguments.positive(name, getattr(self, name)))
         for name in ("rms_norm_eps", "rope_theta", "initializer_range", *given(_OPTIONAL_NUMBERS)):
             value = getattr(self, name)
@@ -131,13 +154,36 @@ class DecoderConfig:
             ):
                 raise ValueError(f"{name}={value!r} must be a positive number.")
             object.__setattr__(self, name, float(value))
-        for name in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
+        for name in ("tie_word_embeddings", "attention_bias", "mlp_bias", "norm_topk_prob", "output_router_logits"):
             require_choice(name, getattr(self, name), (False, True))
             object.__setattr__(self, name, bool(getattr(self, name)))
         if self.pad_token_id is not None:
             if self.pad_token_id not in range(-self.vocab_size, self.vocab_size):
                 raise ValueError(f"pad_token_id={self.pad_token_id!r} must be None or an id below {self.vocab_size}.")
             object.__setattr__(self, "pad_token_id", int(self.pad_token_id))
+
+    def _check_experts(self) -> None:
+        family, count, top_k = self._family, self.num_experts, self.num_experts_per_tok
+        if count is None or top_k is None or top_k > count:
+            raise ValueError(
+                f"model_type={self.model_type!r} needs num_experts and, at most that, num_experts_per_tok; they are "
+                f"{count} and {top_k}."
+            )
+        if family.experts and "activation" in family.experts.options and self.activation != "silu":
+            raise ValueError(f"activation={self.activation!r} has no effect on {self.model_type!r}; leave it out.")
+        # transformers takes no None for these.
+        fallbacks = {**family.options, "moe_intermediate_size": self.intermediate_size}
+        for name in ("moe_intermediate_size", "decoder_sparse_step", "mlp_only_layers", "router_aux_loss_coef"):
+            if name in family.options and getattr(self, name) is None:
+                object.__setattr__(self, name, fallbacks[name])
+        weight: Any = self.router_aux_loss_coef
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(f"router_aux_loss_coef={weight!r} must be a number, 0 or more.")
+        object.__setattr__(self, "router_aux_loss_coef", float(weight))
+        if (dense := self.mlp_only_layers) is not None:
+            if not isinstance(dense, list | tuple) or not all(isinstance(index, numbers.Integral) for index in dense):
+                raise ValueError(f"mlp_only_layers={dense!r} must be a list of layers' indices.")
+            object.__setattr__(self, "mlp_only_layers", tuple(map(int, dense)))
 
     def _check_layer_types(self, kinds: tuple[str, ...]) -> None:
         if len(kinds) != self.num_hidden_layers:

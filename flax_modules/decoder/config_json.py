@@ -40,7 +40,7 @@ def require_supported(given: Mapping[str, Any]) -> None:
     if not {name.lower() for name in known} & {str(name).lower() for name in architectures}:
         raise ValueError(f"architectures={architectures!r} is not supported; the decoder is a {known[0]}.")
     for name in _UNSUPPORTED:
-        if given.get(name):
+        if given.get(name) and not (name == "quantization_config" and _is_mxfp4(given[name], family)):
             raise ValueError(f"{name}={given[name]!r} is not supported; use a checkpoint without it.")
     if not given.get("is_causal", True):
         raise ValueError(f"is_causal={given['is_causal']!r} is not supported; no token attends to a later one.")
@@ -50,13 +50,13 @@ def require_supported(given: Mapping[str, Any]) -> None:
     for name in (*required, *(name for name in WIDTHS if given.get(name) is not None)):
         arguments.positive(name, given[name])
     _activation(given, family)
-    rope_json.read({**family.defaults, **given})
+    rope_json.read(_with_defaults(given, family))
 
 
 def from_json(given: Mapping[str, Any]) -> DecoderConfig:
     """`given` has passed `require_supported`."""
     family = FAMILIES[given["model_type"]]
-    entries = {**family.options, **family.defaults, **given}
+    entries = _with_defaults(given, family)
     # Like transformers, ignore a setting that this family does not have.
     settings = {name: entries[name] for name in _fields_of(family) if name in entries}
     settings["rope_theta"], settings["rope_scaling"], unused = rope_json.read(entries)
@@ -69,7 +69,7 @@ def from_json(given: Mapping[str, Any]) -> DecoderConfig:
         require_choice("use_sliding_window", entries.get("use_sliding_window"), (False, True, None))
         if not entries.get("use_sliding_window"):
             settings["sliding_window"] = None
-    if settings.get("sliding_window") is not None and settings["layer_types"] is None:
+    if settings.get("sliding_window") is not None and "layer_types" in settings and settings["layer_types"] is None:
         settings["layer_types"] = _layer_types(entries, family)
     return DecoderConfig(**settings, extras=extras)
 
@@ -90,19 +90,38 @@ def to_json(config: DecoderConfig, dtype: str) -> dict[str, Any]:
     }
     kinds = [FULL if window is None else SLIDING for window in config.windows]
     # Otherwise the entry is not needed, and would make transformers take a Mistral for a Ministral.
-    if config.layer_types or family.has_window_switch or family.full_attention_period:
+    by_layer = "layer_types" in family.options
+    if config.layer_types or (by_layer and family.has_window_switch) or family.full_attention_period:
         entries["layer_types"] = kinds
     if family.has_window_switch:
         entries["use_sliding_window"] = config.sliding_window is not None
-        if config.sliding_window is not None:  # for readers that do not know layer_types
+        if by_layer and config.sliding_window is not None:  # for readers that do not know layer_types
             entries["max_window_layers"] = [*kinds, SLIDING].index(SLIDING)
     if family.full_attention_period:  # transformers then builds a sliding mask even if no layer uses one
         entries["sliding_window"] = config.sliding_window or family.options["sliding_window"]
     if "query_pre_attn_scalar" in family.options:
         scalar = config.query_pre_attn_scalar or config.head_size
         entries["query_pre_attn_scalar"] = int(scalar) if scalar == int(scalar) else scalar
+    if family.experts:
+        entries |= dict.fromkeys(family.experts.count_entries, entries.pop("num_experts"))
+    if family.rope_scaling and not entries["rope_scaling"]:
+        entries["rope_scaling"] = {"rope_type": "default"}
     _warn_of_what_transformers_refuses(config)
     return entries
+
+
+def _with_defaults(given: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    entries = {**family.options, **family.defaults, **given}
+    if family.experts and "num_local_experts" in given:
+        entries["num_experts"] = given["num_local_experts"]
+    if family.rope_scaling and given.get("rope_parameters") is None:
+        entries["rope_parameters"] = family.rope_scaling
+    return entries
+
+
+def _is_mxfp4(quantization: object, family: Family) -> bool:
+    is_read = family.experts is not None and family.experts.may_be_mxfp4
+    return is_read and isinstance(quantization, Mapping) and quantization.get("quant_method") == "mxfp4"
 
 
 def _layer_types(entries: Mapping[str, Any], family: Family) -> list[str] | None:
@@ -124,12 +143,16 @@ def _extras(entries: Mapping[str, Any], family: Family) -> dict[str, Any]:
     """The entries that `DecoderConfig` does not model. A second spelling of one that it does would win over it."""
     modelled = (*_fields_of(family), *_TRANSLATED, family.activation_entry)
     modelled += ("use_sliding_window",) * family.has_window_switch
+    if family.experts:  # the weights are dequantised as they are read
+        modelled += ("num_local_experts", "quantization_config")
     return {name: value for name, value in entries.items() if name not in modelled}
 
 
 def _warn_of_what_is_ignored(given: Mapping[str, Any], unused_by_rope: Mapping[str, Any]) -> None:
     if given.get("attention_dropout"):
         warnings.warn(f"attention_dropout={given['attention_dropout']} is ignored: there is no dropout.", stacklevel=6)
+    if given.get("swiglu_limit", 7) != 7:
+        warnings.warn(f"swiglu_limit={given['swiglu_limit']} is ignored: as in transformers, it is 7.", stacklevel=6)
     ignored = {name: given[name] for name in ("rope_interleaved",) if given.get(name)} | dict(unused_by_rope)
     if ignored := {name: value for name, value in ignored.items() if name != "rope_type"}:
         warnings.warn(f"RoPE ignores {ignored}, as in transformers. Other programs may not.", stacklevel=6)

@@ -5,6 +5,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from flax_modules.checkpoints.expert_tensors import Form
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """A family's mixture of experts."""
+
+    form: Form  # of their tensors in a checkpoint
+    router: str  # its name there
+    count_entries: tuple[str, ...]  # what `num_experts` is written as
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of every `MixtureOfExperts`
+    may_be_mxfp4: bool = False
+
 
 @dataclasses.dataclass(frozen=True)
 class Family:
@@ -17,6 +30,9 @@ class Family:
     norms_heads: bool = False  # each query and key head
     norms_outputs: bool = False  # of attention and of the MLP
     scales_embeddings: bool = False
+    has_sinks: bool = False
+    experts: Experts | None = None
+    rope_scaling: Mapping[str, Any] | None = None  # for a file without any
     norm_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of every `RMSNorm`
     # Which layers have the window in a file without `layer_types`. By default, all.
     has_window_switch: bool = False  # if `use_sliding_window`, those from `max_window_layers` on
@@ -29,6 +45,7 @@ class Family:
 _WINDOWS = {"sliding_window": 4096, "layer_types": None}
 _NO_BIAS = {"attention_bias": False}
 _QWEN = {"num_key_value_heads": 32, "max_window_layers": 28, "max_position_embeddings": 32768}
+_ROUTING = {"num_experts": 128, "output_router_logits": False, "router_aux_loss_coef": 0.001}
 FAMILIES = {
     "llama": Family(
         "Llama",
@@ -53,6 +70,35 @@ FAMILIES = {
         norm_options={"offset": 1.0, "casting_mode": "gemma"},
         full_attention_period=2,
         heads_divide_hidden=True,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3Moe",
+        _NO_BIAS
+        | _ROUTING
+        | {"sliding_window": 4096, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": ()},
+        {"num_key_value_heads": 4, "max_position_embeddings": 32768},
+        norms_heads=True,
+        has_window_switch=True,
+        experts=Experts("separate", "gate", ("num_experts", "num_local_experts")),
+    ),
+    "gpt_oss": Family(
+        "GptOss",
+        _WINDOWS | _ROUTING | {"sliding_window": 128, "attention_bias": True, "num_experts_per_tok": 4},
+        {"num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072}
+        | {"rms_norm_eps": 1e-5, "rope_theta": 150000.0},
+        has_sinks=True,
+        norm_options={"casting_mode": "gemma"},
+        full_attention_period=2,
+        rope_scaling={"rope_type": "yarn", "factor": 32.0, "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
+        | {"original_max_position_embeddings": 4096},
+        experts=Experts(
+            "interleaved",
+            "router",
+            ("num_local_experts",),
+            {"activation": "gpt_oss", "renormalize": True, "use_bias": True, "use_router_bias": True},
+            may_be_mxfp4=True,
+        ),
     ),
 }
 # transformers would ignore one of these in a family that lacks it, so a saved model would differ from ours.

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.checkpoints import sources
-from flax_modules.decoder import batches, checkpoint
+from flax_modules.decoder import batches, checkpoint, routing
 from flax_modules.decoder.block import Block, run_block, run_block_again_backward
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.inputs import Batch
@@ -23,24 +23,26 @@ from flax_modules.layers.vocabulary import Embedding, LMHead
 from flax_modules.lora import manage as lora
 from flax_modules.parallel.placement import DEFAULT_AXIS
 from pallas_kernels import Implementation, TokenStatistics
+from pallas_kernels.internal import RouterStatistics
 
-_DEFAULT_FSDP_AXIS = "fsdp"
+_DEFAULT_FSDP_AXIS, _DEFAULT_EXPERT_AXIS = "fsdp", "expert"
 # One initialiser for each deviation, so that equal models share their compilations.
 _normal = functools.cache(nnx.initializers.normal)
 
 
 class Decoder(Layer):
-    """A causal language model of the Llama, Mistral, Qwen2, Qwen3 or Gemma 2 family.
+    """A causal language model of the Llama, Mistral, Qwen2, Qwen3, Gemma 2, Qwen3-MoE or gpt-oss family.
 
     Build and call it under one `jax.set_mesh`, or under none. Every mesh axis but `axis` splits the batch.
 
     Args:
       remat: Keep only each block's input, and run the block again in the backward pass.
-      tiled_mlp: Keep only each MLP's input, and work through its tokens in tiles.
-      fp8: As in `Linear`, for the projections of attention and of the MLPs. The head stays as it is.
+      tiled_mlp: Keep only each MLP's input, and work through its tokens in tiles. Experts are not tiled.
+      fp8: As in `Linear`, for the projections of attention and of the MLPs. The head and experts stay as they are.
       axis: The mesh axis that splits the heads, the MLPs and the vocabulary. The default may be absent from the mesh.
       fsdp_axis: The mesh axis that splits the matrices at rest. The default may be absent from the mesh.
-      lora_rank: Gives every projection of attention and of the MLPs an adapter, as `add_lora` does.
+      expert_axis: The mesh axis that splits the experts. The default may be absent from the mesh.
+      lora_rank: Gives every projection of attention and of the MLPs an adapter, as `add_lora` does. Experts take none.
       lora_alpha: By default, `lora_rank`.
       dtype: The dtype to compute in. By default, `param_dtype`.
     """
@@ -54,6 +56,7 @@ class Decoder(Layer):
         fp8: Fp8 = False,
         axis: str | None = DEFAULT_AXIS,
         fsdp_axis: str | None = _DEFAULT_FSDP_AXIS,
+        expert_axis: str | None = _DEFAULT_EXPERT_AXIS,
         lora_rank: int | None = None,
         lora_alpha: float | None = None,
         dtype: DTypeLike | None = None,
@@ -63,6 +66,8 @@ class Decoder(Layer):
     ) -> None:
         if not isinstance(config, DecoderConfig):
             raise TypeError(f"config is a {type(config).__name__}; pass a DecoderConfig, or call from_pretrained.")
+        if tiled_mlp and all(config.expert_layers):
+            raise ValueError("tiled_mlp=True has no effect, since every layer has experts; pass remat=True instead.")
         self.config, self.remat = config, remat
         self.axis = _unless_absent(axis, DEFAULT_AXIS)
         shared: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
@@ -75,7 +80,11 @@ class Decoder(Layer):
         sizes = config.vocab_size, config.hidden_size
         self.embed_tokens = Embedding(*sizes, parallel="vocab", gather_output=True, embedding_init=init, **split)
         projection = {"fp8": fp8, **linear}
-        self.layers = nnx.List(Block(config, window, tiled_mlp, projection, norm) for window in config.windows)
+        experts = {"expert_axis": _unless_absent(expert_axis, _DEFAULT_EXPERT_AXIS), **_experts(config), **linear}
+        self.layers = nnx.List(
+            Block(config, window, tiled_mlp, projection, norm, experts if has_experts else None)
+            for window, has_experts in zip(config.windows, config.expert_layers, strict=True)
+        )
         self.norm = RMSNorm(config.hidden_size, **norm)
         if not config.tie_word_embeddings:
             self.lm_head = LMHead(*sizes, parallel="vocab", gather_output=True, **linear)
@@ -161,10 +170,26 @@ class Decoder(Layer):
           position_ids: Like `ids`, or one row. Without `segment_ids`, a document starts wherever they stop counting up.
           num_items_in_batch: The number of scored positions in all microbatches, which then add up to the mean.
           **options: Those of `fused_linear_cross_entropy`, and `adapter_ids`. Per-token ones go by position, unshifted.
+            With experts, `router_aux_loss_coef` weighs the auxiliary loss in place of the configuration, and
+            `return_router_statistics=True` returns `(loss, RouterStatistics)`, stacked over the layers that have any.
         """
+        given, reduction = options.pop("router_aux_loss_coef", None), options.get("reduction", "mean")
+        weight = routing.coefficient(self.config, given, reduction)
+        if return_statistics := options.pop("return_router_statistics", False):
+            routing.require_experts(self.config, "return_router_statistics")
         batch = self._batch(ids, attention_mask, segment_ids, position_ids)
-        x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
-        return self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._with_cap(options))
+        (x, by_layer), targets = (
+            self._run(batch, options.get("adapter_ids")),
+            self._targets(batch, ids, labels, options),
+        )
+        result = self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._with_cap(options))
+        if weight is None and not return_statistics:
+            return result
+        statistics = routing.over_data_axes(jax.tree.map(lambda *sums: jnp.stack(sums), *by_layer), options)
+        if weight is not None:
+            weight = weight * routing.share_of_batch(targets, num_items_in_batch, options)
+            result = routing.with_auxiliary_loss(result, statistics, weight)
+        return (result, statistics) if return_statistics else result
 
     def token_statistics(
         self,
@@ -266,15 +291,23 @@ class Decoder(Layer):
         return batch.next_labels(ids if labels is None else labels, self.config.vocab_size, ignore_index, self.axis)
 
     def _hidden_states(self, batch: Batch, adapter_ids: ArrayLike | None) -> jax.Array:
+        return self._run(batch, adapter_ids)[0]
+
+    def _run(self, batch: Batch, adapter_ids: ArrayLike | None) -> tuple[jax.Array, list[RouterStatistics]]:
         chosen = None if adapter_ids is None else self._chosen_adapters(adapter_ids, batch.ids.shape)
         if batch.real is None:
-            return self._transform(batch, jnp.arange(batch.ids.shape[1])[None], chosen)
-        batch, order = batch.with_padding_last()
+            return self._transform(batch, jnp.arange(batch.ids.shape[1])[None], chosen, None)
+        real, (batch, order) = batch.real, batch.with_padding_last()
         chosen = batches.reorder(chosen, order) if chosen is not None and chosen.ndim == 2 else chosen
-        return batches.reorder(self._transform(batch, order, chosen), jnp.argsort(order, axis=1))
+        x, statistics = self._transform(batch, order, chosen, batches.reorder(real, order))
+        return batches.reorder(x, jnp.argsort(order, axis=1)), statistics
 
-    def _transform(self, batch: Batch, places: jax.Array, adapter_ids: jax.Array | None) -> jax.Array:
+    def _transform(
+        self, batch: Batch, places: jax.Array, adapter_ids: jax.Array | None, real: jax.Array | None
+    ) -> tuple[jax.Array, list[RouterStatistics]]:
         ids, (positions, segment_ids) = batch.ids, batch.locate(places)
+        if batch.segment_ids is not None:
+            real = batch.segment_ids >= 0 if real is None else real & (batch.segment_ids >= 0)
         config, x = self.config, self.embed_tokens(ids)
         if config.pad_token_id is not None:
             x = jnp.where((ids == config.pad_token_id % config.vocab_size)[..., None], jax.lax.stop_gradient(x), x)
@@ -282,9 +315,11 @@ class Decoder(Layer):
             x *= jnp.asarray(config.hidden_size**0.5, x.dtype)
         tables = config.rope_tables(positions)
         run = run_block_again_backward if self.remat else run_block
+        by_layer = []
         for block in self.layers:
-            x = run(block, x, tables, segment_ids, adapter_ids)
-        return self.norm(x)
+            x, statistics = run(block, x, tables, segment_ids, adapter_ids, real)
+            by_layer += [] if statistics is None else [statistics]
+        return self.norm(x), by_layer
 
     def _add_lora(self, rank: int | None, alpha: float | None, rngs: nnx.Rngs) -> None:
         if rank is not None:
@@ -305,6 +340,18 @@ class Decoder(Layer):
         parts |= {f"model.layers.{index}": block for index, block in enumerate(self.layers)}
         parts |= {"model.norm": self.norm} | ({} if self.config.tie_word_embeddings else {"lm_head": self.lm_head})
         return {f"{name}.{key}": weight for name, part in parts.items() for key, weight in part._weights().items()}
+
+
+def _experts(config: DecoderConfig) -> dict[str, Any]:
+    """The arguments of `MixtureOfExperts` that `config` decides."""
+    return {
+        "intermediate_size": config.moe_intermediate_size or config.intermediate_size,
+        "num_experts": config.num_experts,
+        "top_k": config.num_experts_per_tok,
+        "renormalize": config.norm_topk_prob,
+        "activation": config.activation,
+        **(config._family.experts.options if config._family.experts else {}),
+    }
 
 
 def _unless_absent(axis: str | None, default: str) -> str | None:

@@ -24,6 +24,7 @@ _SIZES = {
 }
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_ROUTING = {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 SETTINGS = {
     "llama": {
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3},
@@ -44,6 +45,8 @@ SETTINGS = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 2.0,
     },
+    "qwen3_moe": {"moe_intermediate_size": 10, "use_sliding_window": True, "sliding_window": 5, **_ROUTING},
+    "gpt_oss": {"sliding_window": 5, **_ROUTING},
 }
 
 
@@ -109,7 +112,24 @@ def expected(model, ids, labels, **arrays):
     output = model(**tensors, use_cache=False)
     output.loss.backward()
     gradients = {name: parameter.grad.float().numpy() for name, parameter in model.named_parameters()}
-    return output.loss.item(), gradients, output.logits.detach().float().numpy()
+    return output.loss.item(), with_our_names(gradients, model.config), output.logits.detach().float().numpy()
+
+
+def with_our_names(arrays, config):
+    """transformers' parameters as `export_weights` has them, which differs for experts."""
+    ours = {}
+    for name, array in arrays.items():
+        prefix, _, last = name.replace(".mlp.gate.", ".mlp.router.").rpartition(".")
+        if not prefix.endswith(".experts"):
+            ours[f"{prefix}.{last}"] = array
+            continue
+        kind, parts = "bias" if last.endswith("bias") else "weight", last.partition("_proj")[0].split("_")
+        if config.model_type == "gpt_oss":
+            pieces = [np.moveaxis(array[..., index :: len(parts)], -1, 1) for index in range(len(parts))]
+        else:
+            pieces = np.split(array, len(parts), axis=1)
+        ours |= {f"{prefix}.{part}_proj.{kind}": piece for part, piece in zip(parts, pieces, strict=True)}
+    return ours
 
 
 @jax.jit

@@ -30,7 +30,9 @@ def test_the_bytes_that_cross(shape, kind):
 
     mesh = make_mesh(kind, shape, ("data", "expert", "model"), absent_gpus(math.prod(shape)))
     options = {"axis": "model", "expert_axis": "expert", "fsdp_axis": "data", "dtype": jnp.bfloat16}
-    layer = abstract_layer(mesh, lambda: fm.MixtureOfExperts(HIDDEN, WIDTH, EXPERTS, TOP_K, **options, rngs=nnx.Rngs(0)))
+    layer = abstract_layer(
+        mesh, lambda: fm.MixtureOfExperts(HIDDEN, WIDTH, EXPERTS, TOP_K, **options, rngs=nnx.Rngs(0))
+    )
     data, expert, model = shape
     x = shaped(mesh, (data * expert, TOKENS, HIDDEN), jnp.bfloat16, ("data", "expert"))
     found = collectives(compile_offline(step, layer, x, x).executable)

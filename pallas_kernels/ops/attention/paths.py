@@ -52,6 +52,7 @@ def causal_attention_path(
     query: jax.Array,
     segment_ids: jax.Array | None,
     softcap: float | None,
+    sinks: jax.Array | None = None,
 ) -> AttentionImplementation | None:
     """What a model's one `implementation` for all its ops means for its attention.
 
@@ -59,7 +60,7 @@ def causal_attention_path(
     """
     if implementation != "xla":
         return None if _kernel_obstacle(query) else implementation
-    obstacle = cudnn_path.obstacle(query, query, segment_ids, None, Scores(1.0, None, 0, softcap), deterministic=False)
+    obstacle = cudnn_path.obstacle(query, query, segment_ids, sinks, Scores(1.0, None, 0, softcap), deterministic=False)
     return "xla" if obstacle else "cudnn"
 
 
