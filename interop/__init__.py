@@ -14,6 +14,7 @@ from interop import reference
 from interop.bridge.autograd import torch_function
 from interop.bridge.exchange import to_jax, to_torch
 from interop.nn.attention import dot_product_attention
+from interop.nn.experts import load_balancing_loss, moe_mlp
 from interop.nn.functional import (
     add_rms_norm,
     fp8_linear,
@@ -78,6 +79,8 @@ __all__ = [
     "geglu",
     "grpo_loss",
     "kto_loss",
+    "load_balancing_loss",
+    "moe_mlp",
     "orpo_loss",
     "patch_model",
     "reference",

@@ -48,6 +48,9 @@ def forward(
         return stock(model, **inputs, labels=labels)
 
     return_dict, logits_to_keep = inputs.pop("return_dict", None), inputs.pop("logits_to_keep", 0)
+    has_experts = hasattr(model, "router_aux_loss_coef")
+    if has_experts and inputs.get("output_router_logits") is None:
+        inputs["output_router_logits"] = model.config.output_router_logits
     body = model.model(**inputs, return_dict=True)
     loss = losses.causal_lm_loss(
         labels=labels,
@@ -58,7 +61,13 @@ def forward(
         implementation=implementation,
         **{key: inputs[key] for key in _LOSS_ARGUMENTS if key in inputs},
     )
-    return _output(loss, body, model.config.return_dict if return_dict is None else return_dict)
+    fields = {"loss": loss, **{key: value for key, value in body.items() if key != "last_hidden_state"}}
+    if has_experts and inputs["output_router_logits"]:
+        balancing_loss = sys.modules[stock.__module__].load_balancing_loss_func
+        sizes = model.num_experts, model.num_experts_per_tok
+        fields["aux_loss"] = balancing_loss(body.router_logits, *sizes, inputs.get("attention_mask"))
+        fields["loss"] = loss + model.router_aux_loss_coef * fields["aux_loss"].to(loss.device)
+    return _output(fields, has_experts, model.config.return_dict if return_dict is None else return_dict)
 
 
 @torch.compiler.disable
@@ -76,10 +85,10 @@ def _kept(hidden_states: Tensor, logits_to_keep: int | Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _output(loss: Tensor, body: Any, return_dict: bool) -> Any:
-    from interop.patching.output import OutputWithoutLogits
+def _output(fields: dict[str, Any], has_experts: bool, return_dict: bool) -> Any:
+    from interop.patching.output import MoeOutputWithoutLogits, OutputWithoutLogits
 
-    output = OutputWithoutLogits(loss=loss, **{key: value for key, value in body.items() if key != "last_hidden_state"})
+    output = (MoeOutputWithoutLogits if has_experts else OutputWithoutLogits)(**fields)
     return output if return_dict else output.to_tuple()
 
 

@@ -28,9 +28,13 @@ def class_path(value: object) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
-def is_gemma(module: nn.Module) -> bool:
+def is_family(module: nn.Module, family: str) -> bool:
     # Sharding wrappers move a module into a subclass after it is patched.
-    return any(cls.__name__.startswith("Gemma2") for cls in type(module).__mro__)
+    return any(cls.__name__.startswith(family) for cls in type(module).__mro__)
+
+
+def is_gemma(module: nn.Module) -> bool:
+    return is_family(module, "Gemma2")
 
 
 def is_served(tensor: Tensor) -> bool:
@@ -49,11 +53,13 @@ def norm(module: Any, implementation: Implementation | None, /, *args: Tensor, *
     (x,), gemma = (*args, *kwargs.values()), is_gemma(module)
     if not (is_served(x) and is_served(module.weight)):
         return type(module).forward(module, x)
-    # All but Gemma's norm widen their output to their weight's dtype. Without autocast, the next layer relies on that.
-    widens = not gemma and torch.promote_types(x.dtype, module.weight.dtype) != x.dtype
+    rounds_once = gemma or is_family(module, "GptOss")
+    # The other norms widen their output to their weight's dtype. Without autocast, the next layer relies on that.
+    widens = not rounds_once and torch.promote_types(x.dtype, module.weight.dtype) != x.dtype
     if widens and not torch.is_autocast_enabled(x.device.type):
         return type(module).forward(module, x)
-    options = {"eps": module.eps, "offset": 1.0, "casting_mode": "gemma"} if gemma else {"eps": module.variance_epsilon}
+    options = {"eps": module.eps, "offset": 1.0} if gemma else {"eps": module.variance_epsilon}
+    options["casting_mode"] = "gemma" if rounds_once else "llama"
     return functional.rms_norm(x, module.weight, implementation=implementation, **options)
 
 
@@ -63,10 +69,14 @@ def mlp_obstacle(mlp: Any) -> str | None:
     return "its activation has hooks or a forward of its own" if layers.is_intercepted(mlp.act_fn) else None
 
 
+def activation_of(mlp: Any) -> str:
+    return _ACTIVATION_CLASSES[class_path(mlp.act_fn)]
+
+
 def mlp(module: Any, implementation: Implementation | None, /, x: Tensor, tiled: bool = False) -> Tensor:
     if mlp_obstacle(module) or not is_served(x):
         return type(module).forward(module, x)
-    return layers.run_gated_mlp(module, _ACTIVATION_CLASSES[class_path(module.act_fn)], tiled, None, implementation, x)
+    return layers.run_gated_mlp(module, activation_of(module), tiled, None, implementation, x)
 
 
 def tiled_mlp(module: Any, implementation: Implementation | None, /, x: Tensor) -> Tensor:
@@ -122,4 +132,6 @@ def _rotate(
     # Our op gives no gradient to the tables, which learned frequencies need.
     if cos.requires_grad or not is_served(q) or _is_replaced(namespace[_ROTARY]):
         return namespace[_ROTARY](q, k, cos, sin)
+    if 2 * cos.shape[-1] == q.shape[-1]:  # gpt-oss's tables hold each angle once
+        cos, sin = cos.tile(2), sin.tile(2)
     return rotary.apply_rotary_pos_emb(q, k, cos, sin, implementation=implementation)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from interop.nn.layers import linear_obstacle
-from interop.patching import causal_lm, layers
+from interop.patching import causal_lm, experts, layers
 from interop.patching.forward import Forward, PatchedForward
 from pallas_kernels import Implementation
 from pallas_kernels.internal import require_implementation
@@ -17,23 +17,27 @@ _logger = logging.getLogger("interop")
 
 
 class _Part(NamedTuple):
-    class_suffix: str
+    name: str
     forward: Forward
     obstacle: Callable[[Any], str | None]
 
 
-_PARTS = {
-    "rms_norm": _Part("RMSNorm", layers.norm, layers.norm_obstacle),
-    "rope": _Part("Attention", layers.attention, layers.attention_obstacle),
-    "mlp": _Part("MLP", layers.mlp, layers.mlp_obstacle),
-    "loss": _Part("ForCausalLM", causal_lm.forward, causal_lm.obstacle),
+# By how their classes' names end.
+_KINDS = {
+    "RMSNorm": _Part("rms_norm", layers.norm, layers.norm_obstacle),
+    "Attention": _Part("rope", layers.attention, layers.attention_obstacle),
+    "MLP": _Part("mlp", layers.mlp, layers.mlp_obstacle),
+    "Experts": _Part("mlp", experts.forward, experts.obstacle),
+    "ForCausalLM": _Part("loss", causal_lm.forward, causal_lm.obstacle),
 }
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
+_PARTS = tuple(dict.fromkeys(part.name for part in _KINDS.values()))
+_FAMILIES = {name: name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")}
+_FAMILIES |= {"Qwen3Moe": "qwen3_moe", "GptOss": "gpt_oss"}
 # Exact classes only: a subclass may compute something else.
 _KNOWN_CLASSES = {
-    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}{part.class_suffix}"
-    for family in _FAMILIES
-    for part in _PARTS.values()
+    f"transformers.models.{package}.modeling_{package}.{family}{suffix}"
+    for family, package in _FAMILIES.items()
+    for suffix in _KINDS
 }
 
 
@@ -65,11 +69,11 @@ class PatchReport:
 def patch_model(
     hf_model: nn.Module,
     *,
-    parts: Collection[str] = tuple(_PARTS),
+    parts: Collection[str] = _PARTS,
     tiled_mlp: bool = False,
     implementation: Implementation | None = None,
 ) -> PatchReport:
-    """Makes a Llama, Mistral, Qwen2, Qwen3 or Gemma 2 model run on our kernels, in place.
+    """Makes a Llama, Mistral, Qwen2, Qwen3, Gemma 2, Qwen3-MoE or gpt-oss model run on our kernels, in place.
 
     Only the `forward` of this model's own modules changes; its classes, parameters and state dict do not. With the
     loss patched, a call with labels in training mode returns `logits=None`, as does one in a Trainer's evaluation
@@ -77,8 +81,8 @@ def patch_model(
 
     Args:
       hf_model: A transformers model, or any module that holds one.
-      parts: Which of "rms_norm", "rope", "mlp" and "loss" to patch.
-      tiled_mlp: Run each MLP on a piece of the tokens at a time, trading time for memory.
+      parts: Which of "rms_norm", "rope", "mlp" and "loss" to patch. "mlp" includes experts.
+      tiled_mlp: Run each MLP on a piece of the tokens at a time, trading time for memory. Experts are not tiled.
       implementation: "mosaic", "xla", or None for the fastest.
 
     Returns:
@@ -95,16 +99,16 @@ def patch_model(
 
     report = PatchReport({}, {})
     for name, module in hf_model.named_modules():
-        part = _resembled_part(module)
-        if part is None or part not in parts:
+        kind = _resembled_kind(module)
+        if kind is None or _KINDS[kind].name not in parts:
             continue
-        if obstacle := _obstacle(module, part):
+        if obstacle := _obstacle(module, kind):
             report.skipped[name] = obstacle
             continue
-        forward = layers.tiled_mlp if tiled_mlp and part == "mlp" else _PARTS[part].forward
+        forward = layers.tiled_mlp if tiled_mlp and kind == "MLP" else _KINDS[kind].forward
         PatchedForward.install(module, forward, implementation)
-        report.patched[name] = part
-        for child in ("gate_proj", "up_proj", "down_proj") if part == "mlp" else ():
+        report.patched[name] = _KINDS[kind].name
+        for child in ("gate_proj", "up_proj", "down_proj") if kind == "MLP" else ():
             if obstacle := linear_obstacle(getattr(module, child)):
                 report.skipped[f"{name}.{child}".lstrip(".")] = f"it {obstacle}, so only the activation is ours"
     if not report.patched and not report.skipped and parts:
@@ -114,12 +118,14 @@ def patch_model(
     return report
 
 
-def _resembled_part(module: nn.Module) -> str | None:
+def _resembled_kind(module: nn.Module) -> str | None:
     names = [cls.__name__ for cls in type(module).__mro__]
-    return next((key for key, part in _PARTS.items() if any(name.endswith(part.class_suffix) for name in names)), None)
+    if "GptOssMLP" in names:  # it only holds the router and the experts
+        return None
+    return next((suffix for suffix in _KINDS if any(name.endswith(suffix) for name in names)), None)
 
 
-def _obstacle(module: Any, part: str) -> str | None:
+def _obstacle(module: Any, kind: str) -> str | None:
     if layers.class_path(module) not in _KNOWN_CLASSES:
         return f"{type(module).__name__} is not transformers' own class for {', '.join(_FAMILIES)}"
     if "forward" in vars(module) and not isinstance(module.forward, PatchedForward):
@@ -129,4 +135,4 @@ def _obstacle(module: Any, part: str) -> str | None:
     for parameter in module.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 4:
             return f"its weights are {parameter.dtype}"
-    return _PARTS[part].obstacle(module)
+    return _KINDS[kind].obstacle(module)

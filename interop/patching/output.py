@@ -4,14 +4,14 @@ import inspect
 import warnings
 from typing import Any
 
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, ModelOutput, MoeCausalLMOutputWithPast
 
 _ADVICE = "The logits were never computed, because the loss was fused. Pass skip_logits=False to the model to get them."
 # These visit every field of an output, to copy, print or hook it.
 _FIELD_WALKERS = ("dataclasses", "torch.", "transformers.modeling_outputs", "transformers.utils.")
 
 
-class OutputWithoutLogits(CausalLMOutputWithPast):
+class _WithoutLogits(ModelOutput):
     """`logits` is None, as on any output that lacks a field, and whoever reads it is told how to get them."""
 
     @property
@@ -35,3 +35,11 @@ class OutputWithoutLogits(CausalLMOutputWithPast):
         if key == "logits" and key not in self:
             warnings.warn(_ADVICE, stacklevel=2)
         return super().get(key, default)
+
+
+class OutputWithoutLogits(_WithoutLogits, CausalLMOutputWithPast):
+    pass
+
+
+class MoeOutputWithoutLogits(_WithoutLogits, MoeCausalLMOutputWithPast):
+    pass

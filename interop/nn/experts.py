@@ -1,0 +1,72 @@
+"""The ops of a mixture of experts, on tensors. Arguments are those of `pallas_kernels`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import Tensor
+
+import pallas_kernels
+from interop.bridge.autograd import autocast
+from interop.nn.buckets import tokenwise
+
+_PADDING: dict[str, Any] = {"x": 0, "expert_ids": 0, "expert_weights": 0}
+_moe_mlp = tokenwise(pallas_kernels.moe_mlp, **_PADDING)
+
+
+def moe_mlp(
+    x: Tensor,
+    gate_kernel: Tensor,
+    up_kernel: Tensor,
+    down_kernel: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    **options: Any,
+) -> Tensor:
+    """`pallas_kernels.moe_mlp`. Pass `kernel_layout="OI"` for stacks of `[experts, out, in]`."""
+    return _moe_mlp(autocast(x), gate_kernel, up_kernel, down_kernel, expert_ids, expert_weights, **options)
+
+
+def load_balancing_loss(router_logits: Tensor, top_k: int, *, mask: Tensor | None = None) -> Tensor:
+    """`pallas_kernels.load_balancing_loss`."""
+    tokens = router_logits.shape[:-1]
+    # Only a mask for every token can leave a bucket's padding out. The op refuses one of a wrong shape.
+    if mask is None:
+        mask = router_logits.new_ones(tokens, dtype=torch.bool)
+    elif mask.shape == tokens[max(len(tokens) - mask.ndim, 0) :]:
+        mask = mask.expand(tokens)
+    return _load_balancing_loss(router_logits, mask, top_k=top_k)
+
+
+@functools.partial(tokenwise, router_logits=0, mask=0)
+def _load_balancing_loss(router_logits: jax.Array, mask: jax.Array, *, top_k: int) -> jax.Array:
+    return pallas_kernels.load_balancing_loss(router_logits, top_k, mask=mask)
+
+
+@functools.partial(tokenwise, **_PADDING)
+def fused_moe_mlp(
+    x: jax.Array,
+    expert_ids: jax.Array,
+    expert_weights: jax.Array,
+    gate_up: jax.Array,
+    down: jax.Array,
+    gate_up_bias: jax.Array | None = None,
+    *,
+    interleaved: bool,
+    **options: Any,
+) -> jax.Array:
+    """`moe_mlp` on transformers' stacks: `[experts, out, in]` with up after the gate, or interleaved and transposed.
+
+    They are split here, since PyTorch would make a whole stack of zeros for the gradient of each half.
+    """
+
+    def halves(array: jax.Array) -> list[jax.Array]:
+        return [array[..., 0::2], array[..., 1::2]] if interleaved else jnp.split(array, 2, axis=1)
+
+    if gate_up_bias is not None:
+        options["gate_bias"], options["up_bias"] = halves(gate_up_bias)
+    gate, up = halves(gate_up)
+    layout: Any = "IO" if interleaved else "OI"
+    return pallas_kernels.moe_mlp(x, gate, up, down, expert_ids, expert_weights, kernel_layout=layout, **options)
