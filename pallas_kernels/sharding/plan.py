@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 
 from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.sharding.call import Arrays, Axes, Call, Dims, as_axes
+from pallas_kernels.varying import vary
 
 # The mesh axes that split each dimension of one array.
 type Layout = tuple[Axes, ...]
@@ -73,6 +74,9 @@ class ShardPlan:
     def gather(self, index: int, shard: jax.Array) -> jax.Array:
         """Takes an operand's shard from its entry layout to its local one."""
         for position, axes in self._surplus(self.call.operands[index], self.entry(index)):
+            if self.call.fixed and not self.call.is_weight(index):
+                # Tokens gathered over one axis then have their gradient summed over another after its scatter.
+                shard = vary(shard, self._axes(sorted(self.call.contracted)))
             shard = lax.all_gather(shard, axes, axis=position, tiled=True)
         return shard
 

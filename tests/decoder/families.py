@@ -45,7 +45,7 @@ SETTINGS = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 2.0,
     },
-    "qwen3_moe": {"moe_intermediate_size": 10, "use_sliding_window": True, "sliding_window": 5, **_ROUTING},
+    "qwen3_moe": {"moe_intermediate_size": 12, "use_sliding_window": True, "sliding_window": 5, **_ROUTING},
     "gpt_oss": {"sliding_window": 5, **_ROUTING},
 }
 

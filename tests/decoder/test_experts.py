@@ -123,7 +123,7 @@ def test_mxfp4_is_dequantised_as_in_transformers_and_saved_plain(tmp_path):
     ("tensors", "entries", "message"),
     [
         ({f"{EXPERTS}.1.up_proj.weight": None}, {}, r"experts\.1\.up_proj\.weight is missing"),
-        ({f"{EXPERTS}.3.up_proj.weight": None}, {}, r"up_proj\.weight has shape \(3, 10, 16\)"),
+        ({f"{EXPERTS}.3.up_proj.weight": None}, {}, r"up_proj\.weight has shape \(3, 12, 16\)"),
         ({f"{EXPERTS}.2.up_proj.weight": np.ones((1, 16), np.float32)}, {}, r"2\.up_proj\.weight is F32 \(1, 16\)"),
         ({}, {"num_experts_per_tok": 5}, "they are 4 and 5"),
         ({}, {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
