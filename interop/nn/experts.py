@@ -12,8 +12,7 @@ import pallas_kernels
 from interop.bridge.autograd import autocast
 from interop.nn.buckets import tokenwise
 
-_PADDING: dict[str, Any] = {"x": 0, "expert_ids": 0, "expert_weights": 0}
-_moe_mlp = tokenwise(pallas_kernels.moe_mlp, **_PADDING)
+_moe_mlp = tokenwise(pallas_kernels.moe_mlp, x=0, expert_ids=0, expert_weights=0)
 
 
 def moe_mlp(
@@ -45,7 +44,7 @@ def _load_balancing_loss(router_logits: jax.Array, mask: jax.Array, *, top_k: in
     return pallas_kernels.load_balancing_loss(router_logits, top_k, mask=mask)
 
 
-@functools.partial(tokenwise, **_PADDING)
+@functools.partial(tokenwise, x=0, expert_ids=0, expert_weights=0)
 def fused_moe_mlp(
     x: jax.Array,
     expert_ids: jax.Array,
