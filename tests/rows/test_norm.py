@@ -29,6 +29,7 @@ def check(name, implementation, *arrays, **options):
         slow((3, 96), BF16, BF16, {"casting_mode": "none", "eps": 1e-2}),
         slow((2, 896), F16, F16, {"offset": 0.5}),
         slow((64,), F32, BF16, {"eps": 0.5}),
+        slow((3, 8), F32, F32, {"eps": 0.0}),
         slow((3, 40), BF16, None, {"offset": 1.0}),
     ],
 )

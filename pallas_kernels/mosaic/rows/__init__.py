@@ -187,10 +187,11 @@ def over_pieces(within: Callable[..., jax.Array], between: Callable[..., jax.Arr
     return functools.reduce(between, (within(within(values, axis=1), axis=0) for values in pieces))
 
 
-def padded(array: jax.Array, least: int, axis: int = 0) -> jax.Array:
-    """`array` with zeros added where it is shorter than `least`, the size of a tile. Only tiny arrays are copied."""
+def padded(array: jax.Array, least: int, axis: int = 0, fill: int = 0) -> jax.Array:
+    """`array` with `fill` added where it is shorter than `least`, the size of a tile. Only tiny arrays are copied."""
     missing = max(0, least - array.shape[axis])
-    return jnp.pad(array, [(0, missing * (a == axis % array.ndim)) for a in range(array.ndim)]) if missing else array
+    widths = [(0, missing * (a == axis % array.ndim)) for a in range(array.ndim)]
+    return jnp.pad(array, widths, constant_values=fill) if missing else array
 
 
 def merging_vmap(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

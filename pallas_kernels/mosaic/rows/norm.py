@@ -112,7 +112,8 @@ def backward(
     prefetch = want_dweight and columns <= min(_PREFETCH_COLUMNS, _PREFETCH_BYTES // bytes_per_element)
     pieces = tile.pieces(width, per_thread=None if held else _PIECE_BYTES // x.dtype.itemsize)
 
-    matrices = [rows.padded(matrix, tile.rows) for matrix in matrices]
+    # At `eps=0`, a row of zeros in x would add NaN to the weight's gradient.
+    matrices = [rows.padded(x, tile.rows, fill=1), *(rows.padded(matrix, tile.rows) for matrix in matrices[1:])]
     share_rows = rows.THREADS // tile.threads
     resident = _BLOCKS_PER_SM * device.target_gpu().sm_count
     most_blocks = min(resident, _MAX_PARTIAL_BYTES // (4 * share_rows * width)) if want_dweight else rows.MAX_ROWS
