@@ -29,7 +29,8 @@ def test_documents_do_not_leak(implementation):
 @cases_on_paths("sinks", {False: (ALWAYS, SLOW), True: (SLOW, GPU)})
 def test_padding_and_ids_in_any_order(sinks, implementation):
     """A query that sees nothing has output 0 and no gradient."""
-    operands = arrays(LENGTH, sinks=sinks)
+    # A sink's gradient is one number a head, and the errors of just two would compare by chance.
+    operands = arrays(LENGTH, sinks=sinks, heads=(16 if sinks else 2, 1))
     patterns = {
         "left padding": runs([(-1, 130), (0, 70)]),
         "only padding": runs([(-1, 100), (-5, 100)]),

@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import pytest
 import torch
 from torch.testing import assert_close
@@ -140,6 +141,8 @@ def test_bfloat16_on_the_kernels_is_as_close_to_float32_as_eager_attention(famil
     changes = {"num_experts_per_tok": 2} if family == "gpt_oss" else {}
     model, eager = (each.to("cuda", torch.bfloat16) for each in twins(family, head_dim=64, **changes))
     model.set_attn_implementation(interop.register_attention("our_kernel", implementation="mosaic"))
+    # A program that an earlier test traced would log no choice.
+    jax.clear_caches()
     batch = packed_batch("cuda") if packed else padded_batch("left", "cuda")
     ours = with_gradients(model, model(**batch).loss)
     theirs, exact = (
