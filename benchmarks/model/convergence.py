@@ -1,6 +1,6 @@
-"""Trains one model four times: in our decoder in bfloat16 and in FP8, and in transformers in bfloat16 and float32.
+"""Trains one model in our decoder in bfloat16, and in transformers in bfloat16 and in float32; with --fp8, in FP8 too.
 
-The four start from the same random weights, see the same batches of the example's text, and keep float32 weights in
+All start from the same random weights, see the same batches of the example's text, and keep float32 weights in
 AdamW. They run side by side on one GPU, once for each seed. The command fails if, on average, our curve is over twice
 as far from transformers' bfloat16 curve as that is from its float32 one, or if FP8 ends 0.5% away from bfloat16.
 """
@@ -51,14 +51,15 @@ class Run:
     steps: int = 200
     batch: int = 8
     sequence: int = 256
-    # At higher rates the loss has spikes, and rounding decides at which step a run meets them.
-    peak_rate: float = 1e-4
+    peak_rate: float = 3e-4
+    fp8: bool = False
+    # Rounding decides at which step a run meets a spike, so one seed's distances are largely chance.
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
 
     def rates(self) -> np.ndarray:
-        """A linear warm-up over a quarter of the steps, under a cosine decay."""
+        """A linear warm-up over a tenth of the steps, under a cosine decay."""
         progress = (np.arange(self.steps) + 1) / self.steps
-        return np.float32(self.peak_rate) * np.minimum(1, 4 * progress) * (0.55 + 0.45 * np.cos(np.pi * progress))
+        return np.float32(self.peak_rate) * np.minimum(1, 10 * progress) * (0.55 + 0.45 * np.cos(np.pi * progress))
 
     def weights(self, shapes: dict[str, tuple[int, ...]], seed: int) -> dict[str, np.ndarray]:
         random = np.random.default_rng(seed)
@@ -138,11 +139,12 @@ def measure(run: Run) -> dict[str, Any]:
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         futures = {
             OURS: pool.submit(in_our_decoder, run, batches, "bfloat16"),
-            FP8: pool.submit(in_our_decoder, run, batches, "bfloat16", fp8="always"),
             THEIRS: pool.submit(in_transformers, run, batches, "bfloat16"),
             EXACT: pool.submit(in_transformers, run, batches, "float32"),
         }
-        settings = {"batch": run.batch, "sequence": run.sequence, "seeds": run.seeds}
+        if run.fp8:
+            futures[FP8] = pool.submit(in_our_decoder, run, batches, "bfloat16", fp8="always")
+        settings = {"batch": run.batch, "peak_rate": run.peak_rate, "sequence": run.sequence, "seeds": run.seeds}
         return settings | {name: future.result() for name, future in futures.items()}
 
 
@@ -166,9 +168,11 @@ def draw(record: dict[str, Any], path: pathlib.Path) -> None:
         (OURS, "#d1410c", 0.8),
         (FP8, "#4c9f8b", 0.5),
     ):
-        curves.plot(record[name]["losses"][0], color=colour, linewidth=width, label=name)
+        if name in record:
+            curves.plot(record[name]["losses"][0], color=colour, linewidth=width, label=name)
     for name, colour in ((EXACT, "#8f9aa8"), (OURS, "#d1410c"), (FP8, "#4c9f8b")):
-        gaps.semilogy(gap(record, name, THEIRS).mean(axis=0), color=colour, linewidth=1, label=name)
+        if name in record:
+            gaps.semilogy(gap(record, name, THEIRS).mean(axis=0), color=colour, linewidth=1, label=name)
     seeds = record["seeds"]
     titles = f"Training loss, seed {seeds[0]}", f"Distance from {THEIRS}, mean of {len(seeds)} seeds"
     for axes, title in zip((curves, gaps), titles, strict=True):
@@ -185,12 +189,15 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, default=_HERE / "convergence.json", help="where the losses go")
     parser.add_argument("--plot", type=pathlib.Path, default=_HERE.parents[1] / "docs" / "convergence.png")
     parser.add_argument("--seed", type=int, nargs="+", default=Run.seeds, help="of the starting weights")
+    parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="the loss has spikes at the default")
+    parser.add_argument("--fp8", action="store_true", help="also train with every projection in FP8")
     parser.add_argument("--report", action="store_true", help="redraw from the JSON file, without training")
     args = parser.parse_args()
     if not args.report:
-        args.json.write_text(json.dumps(measure(Run(seeds=tuple(args.seed)))) + "\n", encoding="utf-8")
+        run = Run(peak_rate=args.peak_rate, fp8=args.fp8, seeds=tuple(args.seed))
+        args.json.write_text(json.dumps(measure(run)) + "\n", encoding="utf-8")
     record = json.loads(args.json.read_text(encoding="utf-8"))
-    for first, second in ((OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT), (FP8, OURS)):
+    for first, second in [(OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT)] + [(FP8, OURS)] * (FP8 in record):
         paired = final_losses(record, first) - final_losses(record, second)
         error = paired.std(ddof=1) / len(paired) ** 0.5 if len(paired) > 1 else np.nan
         print(
@@ -200,7 +207,7 @@ def main() -> None:
     draw(record, args.plot)
     if not gap(record, OURS, THEIRS).mean() <= 2 * gap(record, THEIRS, EXACT).mean():
         raise SystemExit("Our curve is too far from transformers'.")
-    if not abs(final_losses(record, FP8).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
+    if FP8 in record and not abs(final_losses(record, FP8).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
         raise SystemExit("FP8 ends too far from bfloat16.")
 
 

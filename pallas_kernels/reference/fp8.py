@@ -17,7 +17,10 @@ def rounded(x: jax.Array, axes: Any = -1) -> jax.Array:
     scale = jnp.ldexp(jnp.ones_like(mantissa), exponent - jnp.where(mantissa > 0.875, 8, 9))
     # A GPU's division is approximate, even by a power of two.
     inverse = jnp.ldexp(jnp.ones_like(mantissa), jnp.where(mantissa > 0.875, 8, 9) - exponent)
-    return ((wide * inverse).astype(jnp.float8_e4m3fn).astype(wide.dtype) * scale).astype(x.dtype)
+    # On a GPU, XLA would otherwise drop the cast.
+    return (lax.optimization_barrier((wide * inverse).astype(jnp.float8_e4m3fn)).astype(wide.dtype) * scale).astype(
+        x.dtype
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -47,4 +47,5 @@ rowwise_product.defvjp(lambda x, kernel: (rowwise_product(x, kernel), (x, kernel
 def _rounded(x, axis):
     _, exponent = jnp.frexp(448 / jnp.maximum(abs(x).max(axis, keepdims=True), 1e-12))
     scaled = jnp.clip(jnp.ldexp(x, exponent - 1), -448, 448)
-    return jnp.ldexp(scaled.astype(jnp.float8_e4m3fn).astype(x.dtype), 1 - exponent)
+    # On a GPU, XLA would otherwise drop the cast.
+    return jnp.ldexp(jax.lax.optimization_barrier(scaled.astype(jnp.float8_e4m3fn)).astype(x.dtype), 1 - exponent)

@@ -111,9 +111,9 @@ def test_hard_values(implementation):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("triton", [False, True])
-def test_a_long_sum_of_one_sign(triton):
-    x, kernel, dy = map(abs, operands(131072, 128, 256))
+@pytest.mark.parametrize(("length", "triton"), [(4096, False), (131072, False), (131072, True)])
+def test_a_long_sum_of_one_sign(length, triton):
+    x, kernel, dy = map(abs, operands(length, 128, 256))
     run = jax.jit(
         step(functools.partial(pk.fp8_dot_general, dimension_numbers=MATRICES)),
         compiler_options={"xla_gpu_enable_triton_gemm": triton},

@@ -30,7 +30,7 @@ def test_llama_3_8b_s_mlp_runs_nine_fp8_products_in_1600_mib():
     build.assert_kernels_are_healthy()
     text = build.executable.as_text()
     assert text.count(_FP8_PRODUCT) == 9
-    assert len(re.findall('"ALG_DOT_ANY_F8_ANY_F8_F32"', text)) == 3, "the sums over tokens are promoted"
+    assert len(re.findall('"ALG_DOT_ANY_F8_ANY_F8_F32"', text)) == 9, "every sum is promoted"
     assert build.scratch_mib <= 1600
 
 

@@ -73,6 +73,8 @@ def test_every_option_of_every_public_op_has_a_row():
     }
     # Between an MLP's products FP8's roundings magnify any last bit, so tests/fp8 has limits of its own for that.
     elsewhere.add("fp8")
+    # These are in the signature of `lax.dot_general`, and tests/fp8 has them too.
+    elsewhere |= {"precision", "preferred_element_type", "out_sharding"}
     forwarding = {"add_rms_norm", "apply_rotary_pos_emb", "tiled_gated_mlp", "causal_lm_loss"}
     for op in {name for name in pallas_kernels.__all__ if name.islower()} - forwarding:
         covered = {

@@ -12,9 +12,9 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.fp8_scales import Scaled
 from pallas_kernels.ops.fp8 import quantize
 
-# Hopper's FP8 sums keep about 14 bits. Longer ones, and all over tokens, are promoted to float32 as they go.
-_LONGEST_FAST_SUM = 16384
-_ALGORITHMS = lax.DotAlgorithmPreset
+# Promotes partial sums to float32: Hopper's own keep so few bits that 4096 terms of one sign come out 7% off. Under a
+# plain precision, XLA may use a Triton product and decide for itself.
+_PROMOTED = lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
 
 
 class Fp8Kernel(NamedTuple):
@@ -31,8 +31,7 @@ class Fp8Kernel(NamedTuple):
 
 def multiply(tokens: Scaled, kernel: Scaled, bias: jax.Array | None = None) -> Scaled:
     """`tokens @ kernel.T + bias`, with the scales and the bias still to apply."""
-    promoted = tokens.values.shape[1] > _LONGEST_FAST_SUM
-    product = _unscaled(tokens.values, kernel.values, tokens.dtype, promoted)
+    product = _unscaled(tokens.values, kernel.values, tokens.dtype)
     return Scaled(tokens.dtype, product, tokens.rows, kernel.rows, bias)
 
 
@@ -46,19 +45,17 @@ def sum_over_tokens(left: Scaled, right: Scaled, dtype: DTypeLike) -> jax.Array:
     narrow, wide = (left, right) if left_is_narrow else (right, left)
     weighted = quantize.by_columns(narrow.values.astype(jnp.float32) * (left.rows * right.rows)[:, None])
     if left_is_narrow:
-        product = _unscaled(weighted.values, wide.values.T, dtype, promoted=True) * weighted.rows[:, None]
+        product = _unscaled(weighted.values, wide.values.T, dtype) * weighted.rows[:, None]
     else:
-        product = _unscaled(wide.values.T, weighted.values, dtype, promoted=True) * weighted.rows[None]
+        product = _unscaled(wide.values.T, weighted.values, dtype) * weighted.rows[None]
     return product.astype(dtype)
 
 
-def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike, promoted: bool) -> jax.Array:
+def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`left @ right.T`. It is past float16's range, so only for bfloat16 results is it narrower than float32."""
     axes, dtype = (((1,), (1,)), ((), ())), jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
     if quantize.has_fp8(device.current_gpu(left)):
-        # With a plain precision XLA may use a Triton product of its own, and decide how that sums.
-        algorithm = _ALGORITHMS.ANY_F8_ANY_F8_F32 if promoted else _ALGORITHMS.ANY_F8_ANY_F8_F32_FAST_ACCUM
-        return lax.dot_general(left, right, axes, algorithm, preferred_element_type=dtype)
+        return lax.dot_general(left, right, axes, _PROMOTED, preferred_element_type=dtype)
     # float16 holds every E4M3 value, and all GPUs with tensor cores multiply it.
     left, right = left.astype(jnp.float16), right.astype(jnp.float16)
     product = lax.dot_general(left, right, axes, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)

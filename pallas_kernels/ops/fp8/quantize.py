@@ -60,7 +60,8 @@ def results_by_rows(
     for result in formula(*(operand.widened() for operand in given)):
         result = rounded_to(result, held)
         scale, inverse = fp8_scales.scale_and_inverse(jnp.abs(result).max(axis=1, initial=0))
-        quantized.append(Scaled(given[0].dtype, _rounded(result, inverse[:, None]), scale))
+        # On a GPU, XLA would skip the rounding for a reader that widens the values again.
+        quantized.append(Scaled(given[0].dtype, lax.optimization_barrier(_rounded(result, inverse[:, None])), scale))
     return quantized
 
 
