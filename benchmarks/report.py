@@ -64,7 +64,14 @@ def provenance(records: Mapping[str, Record]) -> str:
     keys: dict[str, list[str]] = {}
     for key, record in records.items():
         keys.setdefault(_measured_on(record["environment"]), []).append(key)
-    return "\n".join(note if len(keys) == 1 else f"- {', '.join(names)}: {note}" for note, names in keys.items())
+
+    def named(some: list[str]) -> str:
+        elsewhere = {key.partition("/")[0] for key in records if key not in some}
+        return ", ".join(
+            dict.fromkeys(key if (family := key.partition("/")[0]) in elsewhere else family for key in some)
+        )
+
+    return "\n".join(note if len(keys) == 1 else f"- {named(some)}: {note}" for note, some in keys.items())
 
 
 def _cell(record: Record, label: str) -> str:
