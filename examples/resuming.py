@@ -1,6 +1,7 @@
 """Saves a run with Orbax, and resumes it only where it would go on as an unbroken one."""
 
 import argparse
+import dataclasses
 import hashlib
 import math
 from typing import Any
@@ -22,10 +23,18 @@ def settings_of(args: argparse.Namespace, model: fm.Decoder, tokens: np.ndarray,
         "--lora-rank": args.lora_rank,
         "--learning-rate": rate,
         "text's digest": hashlib.sha256(tokens.data).hexdigest()[:12],
-        "model": repr(model.config),
+        "model": described(model.config),
         "padded vocabulary": model.embed_tokens.vocab_size_padded,
         "--model's checksum": int(checksum(model)) if args.model else None,
     }
+
+
+def described(config: fm.DecoderConfig) -> str:
+    """Fields after `initializer_range` show only where they are set, so that a new one leaves saved runs valid."""
+    fields = [field for field in dataclasses.fields(config) if field.repr]
+    always = 1 + [field.name for field in fields].index("initializer_range")
+    shown = fields[:always] + [field for field in fields[always:] if getattr(config, field.name) != field.default]
+    return f"DecoderConfig({', '.join(f'{field.name}={getattr(config, field.name)!r}' for field in shown)})"
 
 
 @jax.jit
