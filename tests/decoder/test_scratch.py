@@ -18,9 +18,8 @@ def compile_step(config, batch, length, **options):
     return offline.compile_offline(step, *shapes, compiler_options=steps.CUBLAS_ONLY | {"xla_gpu_autotune_level": 0})
 
 
-@pytest.mark.parametrize(
-    ("tiled", "limit_mib"), [(False, 16500), pytest.param(True, 9000, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize(("tiled", "limit_mib"), [(False, 16500), (True, 9000)])
+@pytest.mark.exhaustive
 def test_the_step_stays_within_its_scratch_and_its_blocks_copy_no_activation(tiled, limit_mib):
     build = compile_step(steps.LLAMA_1B, 4, 4096, tiled_mlp=tiled)
     assert build.scratch_mib <= limit_mib

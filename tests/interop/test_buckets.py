@@ -129,6 +129,7 @@ def test_flattening_hides_no_mistake_and_errors_show_the_callers_shapes(randn):
 
 @pytest.mark.cpu
 @pytest.mark.quick
+@pytest.mark.exhaustive
 def test_only_the_most_recent_programs_are_kept(randn, monkeypatch):
     def alive():
         gc.collect()

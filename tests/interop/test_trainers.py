@@ -115,7 +115,8 @@ def test_trl_sft(twins, settings, tokenizer):
     assert_same_training(*(trl.SFTTrainer(model, trl.SFTConfig(**settings), **shared) for model in twins))
 
 
-@pytest.mark.parametrize("bf16", [False, slow(True)])
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.exhaustive
 def test_trl_dpo(bf16, twins, settings, tokenizer):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     pairs = [{"prompt": text(2), "chosen": text(2 + i % 3), "rejected": text(3)} for i in range(8)]

@@ -35,7 +35,8 @@ def test_the_plain_op_holds_three_intermediate_arrays_or_two(save_product, limit
     assert build.scratch_mib <= limit_mib
 
 
-@pytest.mark.parametrize("tokens", [slow((131072,)), (10, 131071)])
+@pytest.mark.parametrize("tokens", [(131072,), (10, 131071)])
+@pytest.mark.exhaustive
 def test_the_tiled_op_needs_the_same_scratch_for_any_batch(tokens):
     inputs = abstract(tokens, 4096, 14336)
     build = compile_offline(training_step(tiled), *inputs, inputs[0])
@@ -93,6 +94,7 @@ def test_only_one_layer_holds_float32_sums_at_a_time(op):
     assert compile_offline(training_step(model), x, *weights * 4, x).scratch_mib < 1.5 * one_layer_mib
 
 
+@pytest.mark.exhaustive
 def test_no_slice_is_folded_into_an_array_that_a_kernel_overwrites():
     """XLA would give the kernel one buffer to read and another to write, where the kernel knows only one."""
 

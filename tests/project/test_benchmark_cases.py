@@ -5,11 +5,12 @@ from benchmarks import cases
 from benchmarks.case import OURS, Jax
 from benchmarks.measure import measure
 from benchmarks.prepare import prepare
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 
 
-@pytest.mark.parametrize("family", cases.families())
+@pytest.mark.parametrize("family", sweep(cases.families(), default=["loss", "rows"]))
 def test_the_first_case_runs_at_its_small_size(family):
     key, case = next(iter(cases.select([family], small=True).items()))
     ((_, record),) = measure(prepare({key: case}, peers=False), window_seconds=0)

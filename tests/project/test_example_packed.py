@@ -46,6 +46,7 @@ def their_loss(model):
     return torch.cat(each).mean().item()
 
 
+@pytest.mark.exhaustive
 def test_lora_on_packed_records_has_their_loss_apart_resumes_and_exports_for_peft(capsys, tmp_path):
     argv = [*RUN, "--model=base", "--lora-rank=2", "--learning-rate=0.03", "--steps=8", "--checkpoints=run"]
     train.main([*argv, "--save-every=4"])
