@@ -33,6 +33,16 @@ def _quick_cpu_compiles(request):
     jax.config.update("jax_disable_most_optimizations", unoptimised)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _few_memory_maps():
+    """Each compiled CPU program holds dozens of maps while JAX caches it, and Linux allows a process 65530."""
+    yield
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 def pytest_addoption(parser):
     parser.addoption("--skip-exhaustive", action="store_true", help="leave out the tests marked exhaustive")
 
