@@ -48,7 +48,7 @@ def lora_mlp(x, *kernels, **options):
 
 def experts():
     arrays = array(256, 64), *[array(3, 64, 64)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
-    return step(pk.moe_mlp, 4, *arrays, activation="gpt_oss")
+    return step(pk.moe_mlp, 4, *arrays)
 
 
 def quantize(op, **options):

@@ -12,10 +12,10 @@ from tests.support.offline import compile_offline
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering, pytest.mark.exhaustive]
 
 
-def step(implementation, wrt=(0, 1, 2, 3, 5), experts=128):
+def step(implementation, wrt=(0, 1, 2, 3, 5), experts=128, **options):
     kernels = array(experts, 2048, 768), array(experts, 2048, 768), array(experts, 768, 2048)
     routing = array(16384, 8, dtype=jnp.int32), array(16384, 8, dtype=jnp.float32)
-    fn = forward_backward(lambda *arrays: pk.moe_mlp(*arrays, implementation=implementation), wrt)
+    fn = forward_backward(lambda *arrays: pk.moe_mlp(*arrays, implementation=implementation, **options), wrt)
     return fn, array(16384, 2048), *kernels, *routing, array(16384, 2048)
 
 
@@ -24,6 +24,11 @@ def test_the_kernels_are_healthy_and_nothing_waits_for_the_host():
     build.assert_kernels_are_healthy()
     assert build.scratch_mib <= 1600
     assert not any(f" {op}(" in build.executable.as_text() for op in ("while", "conditional"))
+
+
+@pytest.mark.xfail(raises=AssertionError, reason="the clamps make the backward epilogue spill about 300 bytes")
+def test_gpt_oss_s_kernels_are_healthy():
+    compile_offline(*step("mosaic", (0, 5), activation="gpt_oss")).assert_kernels_are_healthy()
 
 
 def test_frozen_experts_cost_no_product_of_their_own():
