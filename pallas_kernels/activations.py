@@ -50,8 +50,9 @@ def value_and_slope(activation: Activation, a: jax.Array) -> tuple[jax.Array, ja
             share = _sigmoid(a * (_GELU_SCALE + _GELU_SCALE * _GELU_CUBIC * square))
             value = a * share
             # The cap only acts where the other factor is zero, and keeps 0 * inf out.
-            inner_slope = _GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * jnp.minimum(square, 1e4)
-            return value, share + value * (1.0 - share) * inner_slope
+            capped = jnp.minimum(jnp.maximum(a, -100.0), 100.0)
+            inner_slope = _GELU_SCALE + 3 * _GELU_SCALE * _GELU_CUBIC * (capped * capped)
+            return value, share * (1.0 + (capped * inner_slope) * (1.0 - share))
         case "gelu_exact":
             density = jnp.exp2(a * a * (-0.5 * _LOG2_E)) * (1 / math.sqrt(2 * math.pi))
             tail = density * _mills_ratio(jnp.abs(a))
@@ -97,7 +98,7 @@ def gradients_from_product(
     # h / known, and 0 where that has underflowed. Of the forms tried, this one spills the fewest registers.
     root = lax.rsqrt(jnp.maximum(jnp.abs(known), _LEAST_NORMAL))
     other = h * root * jnp.where(known < 0, -root, jnp.where(known > 0, root, 0.0))
-    return dh * slope * jnp.where(holds_up, known, other), dh * jnp.where(holds_up, other, known)
+    return dh * (slope * jnp.where(holds_up, known, other)), dh * jnp.where(holds_up, other, known)
 
 
 def _sigmoid(a: jax.Array) -> jax.Array:
