@@ -3,6 +3,7 @@
 `Scaled` activations make them FP8 products, whose kernel is an `Fp8Kernel`.
 """
 
+import dataclasses
 from typing import Any, Literal
 
 import jax
@@ -50,12 +51,14 @@ def bias_gradient(dy: jax.Array, dtype: DTypeLike) -> jax.Array:
     return dy.sum(axis=0, dtype=jnp.float32).astype(dtype)
 
 
-def twin[T: Matrix](shared: T, partner: Matrix) -> T:
+def twin(shared: Any, partner: Matrix) -> Any:
     """`shared`, for its second product. `partner` is the first product's other operand, or its result.
 
     XLA merges small products that share an operand, and joining and splitting their arrays costs more than it
     saves. Large ones get no barrier, which would make a tile a copy where it is now a view.
     """
+    if isinstance(shared, Scaled):
+        return dataclasses.replace(shared, values=twin(shared.values, partner))
     nbytes = (partner.values if isinstance(partner, Scaled) else partner).nbytes
     return lax.optimization_barrier(shared) if nbytes < _MERGED_BELOW_BYTES else shared
 
