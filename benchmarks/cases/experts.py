@@ -73,7 +73,7 @@ def _case(name: str, title: str, layer: _Layer, skewed: bool = False, repeats: i
 
 
 def _nine_products(rows: jax.Array, inner: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> list[Any]:
-    results = []
+    results: list[Any] = []
     for left, kernel, cotangent in ((rows, gate, inner), (rows, up, inner), (inner, down, rows)):
         # XLA must not see that two layers share their operands.
         left, cotangent, results = lax.optimization_barrier((left, cotangent, results))

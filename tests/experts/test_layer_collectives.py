@@ -31,7 +31,8 @@ def totals(transfers):
 def test_the_bytes_that_cross(shape, kind):
     def step(layer, x, dy):
         def objective(layer, x):
-            y, statistics = layer.with_statistics(x)
+            # Without a mask, some versions of XLA count the tokens while they compile.
+            y, statistics = layer.with_statistics(x, x[..., 0] != 0)
             return y, statistics.balancing_loss
 
         outputs, pullback = jax.vjp(objective, layer, x)

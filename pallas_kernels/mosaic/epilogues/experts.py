@@ -69,7 +69,8 @@ def inner_gradients(
 
     def epilogue(tile: Tile, _: Any, saved: Sequence[Ref], outputs: tuple[Ref | None, Ref]) -> None:
         weighted, sums = outputs
-        total, weight = 0.0, across_strip(tile.per_row)
+        total: Any = 0.0
+        weight = across_strip(tile.per_row)
         for left, (dh, gate, up) in tile.strips():
             gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
             dgate, dup, h = activations.gated_gradients(activation, gate, up, dh * weight)
