@@ -11,26 +11,19 @@ import collections
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 
-from flax_modules.checkpoints.model_folder import Tensor
+from flax_modules.checkpoints.model_folder import Derived, Fetch, Tensor
 
 type Form = Literal["separate", "interleaved"]
-type Fetch = Callable[[], np.ndarray]
 
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d*)\.(\w+_proj\.weight)")
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(|_bias|_blocks)")
 _STACK = re.compile(r"(.+\.experts)\.(gate|up|down)_proj\.(weight|bias)")
 _MXFP4_BLOCK = 32
-
-
-class _Derived(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    read: Fetch
 
 
 def as_in_the_layer(tensors: Mapping[str, Tensor], form: Form, router: str) -> dict[str, Tensor]:
@@ -87,7 +80,7 @@ def _stacked(tensors: dict[str, Tensor], names: list[str]) -> Tensor:
     for name, tensor in zip(names, each, strict=True):
         if (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
             raise ValueError(f"{name} is {tensor.dtype} {tensor.shape}, but {names[0]} {first.dtype} {first.shape}.")
-    return _Derived((len(each), *first.shape), first.dtype, lambda: np.stack([tensor.read() for tensor in each]))
+    return Derived((len(each), *first.shape), first.dtype, lambda: np.stack([tensor.read() for tensor in each]))
 
 
 def _unfused(tensors: dict[str, Tensor], match: re.Match[str], form: Form) -> Iterator[tuple[str, Tensor]]:
@@ -110,7 +103,7 @@ def _unfused(tensors: dict[str, Tensor], match: re.Match[str], form: Form) -> It
         shape = experts, len(range(rows)[chosen]), *(rest if scales is None else [rest[0] * _MXFP4_BLOCK])
         yield (
             f"{prefix}.{part}_proj.{'bias' if suffix == '_bias' else 'weight'}",
-            _Derived(shape, tensor.dtype if scales is None else "BF16", functools.partial(read, chosen)),
+            Derived(shape, tensor.dtype if scales is None else "BF16", functools.partial(read, chosen)),
         )
 
 

@@ -5,13 +5,15 @@ import pathlib
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from flax_modules.checkpoints import publish
 from flax_modules.checkpoints.files import ADAPTER_CONFIG, CONFIG, json_bytes, parsing, read_json
 from flax_modules.checkpoints.sources import Folder
+
+type Fetch = Callable[[], np.ndarray]
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -55,7 +57,15 @@ class Tensor(Protocol):
     def dtype(self) -> str: ...
 
     @property
-    def read(self) -> Callable[[], np.ndarray]: ...
+    def read(self) -> Fetch: ...
+
+
+class Derived(NamedTuple):
+    """A `Tensor` that is made from stored ones."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Fetch
 
 
 class _Stored:

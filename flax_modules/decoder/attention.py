@@ -35,6 +35,8 @@ class Attention(Layer):
         )
         if config._family.norms_heads:
             self.q_norm, self.k_norm = RMSNorm(size, **norm), RMSNorm(size, **norm)
+        if config._family.norms_projections:
+            self.q_norm, self.k_norm = (RMSNorm(each.out_features, **norm) for each in (self.q_proj, self.k_proj))
         if config._family.has_sinks:
             self.sinks = self._sinks_storage.create(
                 linear["kernel_init"], linear["rngs"].params(), linear["param_dtype"]
@@ -51,10 +53,12 @@ class Attention(Layer):
         q: jax.Array,
         k: jax.Array,
         v: jax.Array,
-        tables: Tables,
+        tables: Tables | None,
         segment_ids: jax.Array | None,
         adapter_ids: jax.Array | None,
     ) -> jax.Array:
+        if self.config._family.norms_projections:
+            q, k = self._norm_all_heads(self.q_norm, q), self._norm_all_heads(self.k_norm, k)
         norms = (self.q_norm, self.k_norm) if self.config._family.norms_heads else ()
         sinks = jnp.asarray(self.sinks[...]) if self.config._family.has_sinks else None
         options: dict[str, Any] = {"config": self.config, "window": self.window, "implementation": self.implementation}
@@ -77,7 +81,7 @@ class Attention(Layer):
             _attend,
             Placed(q, "... _ n", (batches.splitting_axes(len(q), self.axis),)),
             *(Placed(array, "... _ m") for array in (k, v)),
-            tuple(Placed(table, "... _ _") for table in tables),
+            jax.tree.map(lambda table: Placed(table, "... _ _"), tables),
             None if segment_ids is None else Placed(segment_ids, "... _"),
             jax.tree.map(lambda scale: Placed(scale, "_"), norms),
             None if sinks is None else Placed(sinks, "n"),
@@ -87,6 +91,12 @@ class Attention(Layer):
             **options,
         )
         return self.o_proj(attended, adapter_ids=adapter_ids)
+
+    def _norm_all_heads(self, norm: RMSNorm, x: jax.Array) -> jax.Array:
+        if x.shape[-1] == norm.features:
+            return norm(x)
+        # The caller's shard_map has left each device its own heads.
+        return collectives.own_slice(norm(collectives.all_gather(x, self.axis, -1, invariant=False)), self.axis, 2)
 
     @property
     def _sinks_storage(self) -> Storage:
@@ -101,7 +111,7 @@ def _attend(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
-    tables: Tables,
+    tables: Tables | None,
     segment_ids: jax.Array | None,
     norms: tuple[RMSNorm, ...],
     sinks: jax.Array | None,
@@ -119,12 +129,13 @@ def _attend(
         k, v = (collectives.own_slice(jnp.repeat(array, copies, axis=2), sharing_keys, 2) for array in (k, v))
     if norms:
         q, k = norms[0](q), norms[1](k)
-    q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=implementation)
+    if tables:
+        q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=implementation)
     return pallas_kernels.dot_product_attention(
         q,
         k,
         v,
-        scale=(config.query_pre_attn_scalar or config.head_size) ** -0.5,
+        scale=config._score_scale,
         is_causal=True,
         local_window_size=None if window is None else (window - 1, 0),
         segment_ids=segment_ids,

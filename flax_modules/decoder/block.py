@@ -3,9 +3,10 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from flax_modules.decoder.attention import Attention, Tables
-from flax_modules.decoder.config import DecoderConfig
+from flax_modules.decoder.config import DecoderConfig, LayerKind, Rope
 from flax_modules.layers.experts import MixtureOfExperts
 from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
@@ -14,47 +15,56 @@ from pallas_kernels.internal import RouterStatistics
 
 
 class Block(Layer):
-    """Attention, then an MLP or, given the keyword arguments `experts`, a mixture of them."""
+    """Attention, then an MLP or a mixture of them. `linear`, `norm` and `experts` are those layers' arguments."""
 
     def __init__(
         self,
         config: DecoderConfig,
-        window: int | None,
+        kind: LayerKind,
         tiled: bool,
         linear: dict[str, Any],
         norm: dict[str, Any],
-        experts: dict[str, Any] | None,
+        experts: dict[str, Any],
     ) -> None:
         hidden, wide = config.hidden_size, config.intermediate_size
-        self.norms_outputs = config._family.norms_outputs
-        self.input_layernorm = RMSNorm(hidden, **norm)
-        self.self_attn = Attention(config, window, linear, norm)
+        self.norms_inputs, self.norms_outputs = config._family.norms_inputs, config._family.norms_outputs
+        self.rope, self.multiplier = kind.rope, config.residual_multiplier or 1
+        if self.norms_inputs:
+            self.input_layernorm = RMSNorm(hidden, **norm)
+        self.self_attn = Attention(config, kind.window, linear, norm)
         self.post_attention_layernorm = RMSNorm(hidden, **norm)
         mlp: dict[str, Any] = {"activation": config.activation, "use_bias": config.mlp_bias, **linear}
-        self.mlp = MixtureOfExperts(hidden, **experts) if experts else GatedMLP(hidden, wide, tiled=tiled, **mlp)
-        if self.norms_outputs:
+        self.mlp = (
+            MixtureOfExperts(hidden, **experts) if kind.has_experts else GatedMLP(hidden, wide, tiled=tiled, **mlp)
+        )
+        if self.norms_inputs and self.norms_outputs:
             self.pre_feedforward_layernorm = RMSNorm(hidden, **norm)
+        if self.norms_outputs:
             self.post_feedforward_layernorm = RMSNorm(hidden, **norm)
 
     def __call__(
         self,
         x: jax.Array,
-        tables: Tables,
+        tables: dict[Rope, Tables],
         segment_ids: jax.Array | None,
         adapter_ids: jax.Array | None,
         real: jax.Array | None,
     ) -> tuple[jax.Array, RouterStatistics | None]:
         """The output and, with experts, the router's statistics of the `real` tokens."""
         (q, k, v), x = _queries_keys_values(self, x, adapter_ids)
-        attended = self.self_attn(q, k, v, tables, segment_ids, adapter_ids)
+        attended = self.self_attn(q, k, v, self.rope and tables[self.rope], segment_ids, adapter_ids)
         if self.norms_outputs:
-            normed, x = self.pre_feedforward_layernorm.with_residual(self.post_attention_layernorm(attended), x)
+            attended = self.post_attention_layernorm(attended)
+            if self.norms_inputs:
+                normed, x = self.pre_feedforward_layernorm.with_residual(attended, x)
+            else:
+                normed = x = x + attended
             y, statistics = self._feed_forward(normed, adapter_ids, real)
             return x + self.post_feedforward_layernorm(y), statistics
         # The norms' backward kernels add up the gradients of x.
-        normed, x = self.post_attention_layernorm.with_residual(_add(x, attended), None)
+        normed, x = self.post_attention_layernorm.with_residual(_add(x, attended, self.multiplier), None)
         y, statistics = self._feed_forward(normed, adapter_ids, real)
-        return _add(x, y), statistics
+        return _add(x, y, self.multiplier), statistics
 
     def _feed_forward(
         self, x: jax.Array, adapter_ids: jax.Array | None, real: jax.Array | None
@@ -64,10 +74,15 @@ class Block(Layer):
         return self.mlp(x, adapter_ids=adapter_ids), None
 
 
-def _add(x: jax.Array, product: jax.Array) -> jax.Array:
+def times(x: jax.Array, factor: float) -> jax.Array:
+    """As in PyTorch, the factor is not rounded to the dtype of `x`."""
+    return x if factor == 1 else (x.astype(jnp.promote_types(x.dtype, jnp.float32)) * factor).astype(x.dtype)
+
+
+def _add(x: jax.Array, product: jax.Array, multiplier: float) -> jax.Array:
     """XLA makes this sum in the product's epilogue. Unless both are matrices, it copies `x` for that."""
-    width = x.shape[-1]
-    total = x.reshape(-1, width) + product.reshape(-1, width)
+    product = product.reshape(-1, x.shape[-1])
+    total = x.reshape(-1, x.shape[-1]) + times(product, multiplier)
     return total.reshape(x.shape, out_sharding=jax.typeof(x).sharding)
 
 
@@ -76,7 +91,7 @@ def _add(x: jax.Array, product: jax.Array) -> jax.Array:
 def _queries_keys_values(
     block: Block, x: jax.Array, adapter_ids: jax.Array | None
 ) -> tuple[tuple[jax.Array, jax.Array, jax.Array], jax.Array]:
-    normed, x = block.input_layernorm.with_residual(x, None)
+    normed, x = block.input_layernorm.with_residual(x, None) if block.norms_inputs else (x, x)
     return block.self_attn.project(normed, adapter_ids), x
 
 

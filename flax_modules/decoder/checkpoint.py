@@ -14,11 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from flax_modules.checkpoints import expert_tensors, model_folder, processes
+from flax_modules.checkpoints import expert_tensors, model_folder, packed_tensors, processes
 from flax_modules.checkpoints.files import ADAPTER_CONFIG, CONFIG, FLOATS, read_json
 from flax_modules.checkpoints.model_folder import EMBEDDING, HEAD, Tensor
 from flax_modules.checkpoints.sources import Folder
-from flax_modules.decoder import config_json
+from flax_modules.decoder import config_json, multimodal
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.families import FAMILIES
 from flax_modules.layers import parameters
@@ -38,14 +38,19 @@ def load[Model: Layer](
             raise ValueError(f"The processes found {source.label} at the commits {commits}; pass one as revision.")
         with processes.together(is_shared):
             model = build(config)
-            slots = model._weights()
+            with _blaming(source.label):
+                slots, tensors = model._weights(), packed_tensors.unpacked(tensors, model._packing())
             _require_match(source, tensors, slots)
             for name, (param, storage) in slots.items():
                 param.set_value(parameters._stored_value(name, tensors[name].read(), param, storage))
     return model
 
 
-def save(folder: str | os.PathLike, config: DecoderConfig, slots: Weights, files: Mapping[str, bytes]) -> None:
+def save(folder: str | os.PathLike, config: DecoderConfig, model: Layer, files: Mapping[str, bytes]) -> None:
+    folder, slots = pathlib.Path(folder).expanduser(), model._weights()
+    if config._family.multimodal_type:
+        with processes.together():
+            multimodal.require_no_vision_tower(folder, config._family)
     if packed := [name for name, (param, _) in slots.items() if param.dtype == np.uint8]:
         raise ValueError(f"{_some(packed)} is quantised, which {CONFIG} cannot say; use export_weights or Orbax.")
     sizes = {name: math.prod(storage.shape) * param.dtype.itemsize for name, (param, storage) in slots.items()}
@@ -57,8 +62,9 @@ def save(folder: str | os.PathLike, config: DecoderConfig, slots: Weights, files
         stored = expert_tensors.as_in_a_checkpoint(sizes, fetch, experts.form, experts.router, config.num_experts or 0)
     else:
         stored = {name: (size, functools.partial(fetch, name)) for name, size in sizes.items()}
+    stored = packed_tensors.packed(stored, model._packing())
     model_folder.write(
-        pathlib.Path(folder).expanduser(),
+        folder,
         config_json.to_json(config, slots[EMBEDDING][0].dtype.name),
         config.files or {},
         files,
@@ -71,9 +77,14 @@ def _read(source: Folder, stack: contextlib.ExitStack) -> tuple[DecoderConfig, d
     path = source.require(CONFIG)
     entries = read_json(path)
     with _blaming(path):  # before any weight is downloaded
+        if has_vision := multimodal.is_multimodal(entries):
+            entries = multimodal.text_entries(entries)
         config_json.require_supported(entries)
-    tensors = model_folder.open_tensors(source, entries, stack)
-    if experts := FAMILIES[entries["model_type"]].experts:
+    tensors, family = model_folder.open_tensors(source, entries, stack), FAMILIES[entries["model_type"]]
+    if has_vision:
+        tensors = multimodal.text_tensors(tensors)
+        warnings.warn(f"{source.label} has a vision tower, which is neither loaded nor saved again.", stacklevel=4)
+    if experts := family.experts:
         with _blaming(source.label):
             tensors = expert_tensors.as_in_the_layer(tensors, experts.form, experts.router)
     for name, tensor in tensors.items():

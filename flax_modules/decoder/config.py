@@ -4,13 +4,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 import pallas_kernels
-from flax_modules.decoder.families import FAMILIES, OPTIONS, Family
+from flax_modules.decoder.families import FAMILIES, MULTIPLIERS, OPTIONS, Family
 from flax_modules.layers import arguments
 from pallas_kernels.internal import GATED_ACTIVATIONS, GatedActivation, require_choice
 
@@ -19,7 +19,18 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
 _EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step")
-_OPTIONAL_NUMBERS = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping")
+_OPTIONAL_NUMBERS = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", *MULTIPLIERS)
+_OPTIONAL_NUMBERS += ("rope_local_base_freq", "partial_rotary_factor")
+
+type Rope = Literal["global", "local"]
+
+
+class LayerKind(NamedTuple):
+    """All in which the blocks of one model can differ."""
+
+    window: int | None
+    rope: Rope | None
+    has_experts: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,8 +38,9 @@ class DecoderConfig:
     """A decoder's architecture, mostly under the names of transformers' `config.json`.
 
     Attributes:
-      model_type: The family, as transformers names it: "llama", "mistral", "qwen2", "qwen3", "gemma2", "qwen3_moe" or
-        "gpt_oss". The last two need `num_experts` and `num_experts_per_tok`.
+      model_type: The family, as transformers names it: "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text",
+        "smollm3", "phi3", "olmo2", "olmo3", "granite", "qwen3_moe" or "gpt_oss". The last two need `num_experts` and
+        `num_experts_per_tok`.
       num_key_value_heads: None means one for each query head.
       head_dim: None means `hidden_size // num_attention_heads`.
       rope_scaling: The `scaling` of `pallas_kernels.rope_tables`.
@@ -40,6 +52,12 @@ class DecoderConfig:
       norm_topk_prob: The `renormalize` of `MixtureOfExperts`, which gpt-oss always has.
       decoder_sparse_step: The last of each so many layers has experts, unless it is among `mlp_only_layers`.
       output_router_logits: `Decoder.loss` adds the routers' auxiliary loss, times `router_aux_loss_coef`.
+      rope_local_base_freq: The `rope_theta` of Gemma 3's and OLMo 3's layers with a window, which are never scaled.
+      no_rope_layers: For each layer 1 if it has RoPE, and 0 if not. None gives every layer RoPE.
+      partial_rotary_factor: The share of each head that rotates.
+      embedding_multiplier: Multiplies the embeddings, and `residual_multiplier` what attention and the MLPs add.
+      attention_multiplier: Multiplies the scores. None means one over the square root of the head size.
+      logits_scaling: Divides the logits.
       extras: Other entries of `config.json`, which `save_pretrained` writes back.
       files: The checkpoint's tokenizer, chat templates and `generation_config.json`, which it writes back too.
     """
@@ -74,6 +92,13 @@ class DecoderConfig:
     mlp_only_layers: tuple[int, ...] | None = None
     output_router_logits: bool = False
     router_aux_loss_coef: float | None = None
+    rope_local_base_freq: float | None = None
+    no_rope_layers: tuple[int, ...] | None = None
+    partial_rotary_factor: float | None = None
+    embedding_multiplier: float | None = None
+    attention_multiplier: float | None = None
+    residual_multiplier: float | None = None
+    logits_scaling: float | None = None
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False, repr=False)
     if TYPE_CHECKING:
         files: Mapping[str, bytes] | None = None
@@ -108,9 +133,7 @@ class DecoderConfig:
         if self.layer_types is not None:
             object.__setattr__(self, "layer_types", tuple(self.layer_types))
             self._check_layer_types(self.layer_types)
-        # A scaling that the op refuses should stop the load, not the first step.
-        jax.eval_shape(lambda: self.rope_tables(np.arange(1)))
-        require_full_rotation(self.rope_scaling or {})
+        self._check_rope()
 
     @property
     def key_heads(self) -> int:
@@ -137,8 +160,46 @@ class DecoderConfig:
     def _family(self) -> Family:
         return FAMILIES[self.model_type]
 
+    @property
+    def _layer_kinds(self) -> tuple[LayerKind, ...]:
+        has_local = "rope_local_base_freq" in self._family.options
+        rotates = self.no_rope_layers or (1,) * self.num_hidden_layers
+        return tuple(
+            LayerKind(window, None if not has_rope else "local" if has_local and window else "global", has_experts)
+            for window, has_rope, has_experts in zip(self.windows, rotates, self.expert_layers, strict=True)
+        )
+
+    @property
+    def _rotary_size(self) -> int:
+        return int(self.head_size * (self.partial_rotary_factor or 1))
+
+    @property
+    def _score_scale(self) -> float:
+        return self.attention_multiplier or (self.query_pre_attn_scalar or self.head_size) ** -0.5
+
     def rope_tables(self, positions: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
-        return pallas_kernels.rope_tables(positions, self.head_size, theta=self.rope_theta, scaling=self.rope_scaling)
+        size = self._rotary_size
+        return pallas_kernels.rope_tables(positions, size, theta=self.rope_theta, scaling=self.rope_scaling)
+
+    def _tables(self, rope: Rope, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if rope == "global":
+            return self.rope_tables(positions)
+        return pallas_kernels.rope_tables(positions, self.head_size, theta=self.rope_local_base_freq or self.rope_theta)
+
+    def _check_rope(self) -> None:
+        if (share := self.partial_rotary_factor) and (share > 1 or self._rotary_size % 2 or not self._rotary_size):
+            raise ValueError(f"partial_rotary_factor={share} must choose an even part of {self.head_size} features.")
+        if (rotates := self.no_rope_layers) is not None:
+            count = self.num_hidden_layers
+            if not isinstance(rotates, list | tuple) or len(rotates) != count or any(n not in (0, 1) for n in rotates):
+                raise ValueError(f"no_rope_layers={rotates!r} must hold a 0 or 1 for each of the {count} layers.")
+            object.__setattr__(self, "no_rope_layers", tuple(map(int, rotates)))
+        # A scaling that the op refuses should stop the load, not the first step.
+        jax.eval_shape(lambda: self.rope_tables(np.arange(1)))
+        require_full_rotation(scaling := self.rope_scaling or {})
+        if schemes := self._family.rope_schemes:
+            scheme = scaling.get("rope_type", scaling.get("type", "default"))
+            require_choice(f"rope_type of {self.model_type}", scheme, sorted(set(schemes.values())))
 
     def _check_values(self) -> None:
         def given(names: tuple[str, ...]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flax_modules.decoder import rope_json
 from flax_modules.decoder.config import FULL, SLIDING, DecoderConfig
-from flax_modules.decoder.families import FAMILIES, OPTIONS, Family
+from flax_modules.decoder.families import FAMILIES, MULTIPLIERS, OPTIONS, Family
 from flax_modules.layers import arguments
 from pallas_kernels.internal import TRANSFORMERS_ACTIVATIONS, require_choice
 
@@ -35,7 +35,7 @@ def require_supported(given: Mapping[str, Any]) -> None:
     if (kind := given.get("model_type")) not in tuple(FAMILIES):
         raise ValueError(f"model_type={kind!r} is not supported; the decoder reads {', '.join(FAMILIES)}.")
     family = FAMILIES[given["model_type"]]
-    known = f"{family.name}ForCausalLM", f"{family.name}Model"
+    known = f"{family.name}ForCausalLM", f"{family.name}Model", f"{family.name}TextModel"
     architectures = given.get("architectures") or known
     if not {name.lower() for name in known} & {str(name).lower() for name in architectures}:
         raise ValueError(f"architectures={architectures!r} is not supported; the decoder is a {known[0]}.")
@@ -45,12 +45,13 @@ def require_supported(given: Mapping[str, Any]) -> None:
     if not given.get("is_causal", True):
         raise ValueError(f"is_causal={given['is_causal']!r} is not supported; no token attends to a later one.")
     required = [name for name, field in _FIELDS.items() if field.default is dataclasses.MISSING]
-    if missing := [name for name in required if name not in given]:
+    entries = _with_defaults(given, family)
+    if missing := [name for name in required if name not in entries]:
         raise ValueError(f"{', '.join(missing)} must be given.")
     for name in (*required, *(name for name in WIDTHS if given.get(name) is not None)):
-        arguments.positive(name, given[name])
+        arguments.positive(name, entries[name])
     _activation(given, family)
-    rope_json.read(_with_defaults(given, family))
+    rope_json.read(entries, family)
 
 
 def from_json(given: Mapping[str, Any]) -> DecoderConfig:
@@ -59,8 +60,10 @@ def from_json(given: Mapping[str, Any]) -> DecoderConfig:
     entries = _with_defaults(given, family)
     # Like transformers, ignore a setting that this family does not have.
     settings = {name: entries[name] for name in _fields_of(family) if name in entries}
-    settings["rope_theta"], settings["rope_scaling"], unused = rope_json.read(entries)
-    settings["activation"] = _activation(given, family)
+    rope, unused = rope_json.read(entries, family)
+    settings |= rope | {"activation": _activation(given, family)}
+    if "no_rope_layers" in settings:
+        entries["no_rope_layers"] = settings["no_rope_layers"] = _no_rope_layers(entries)
     extras = _extras(given, family) | ({"rope_scaling": unused} if unused else {})
     _warn_of_what_is_ignored(given, unused)
     if extras.get("hidden_act") == _WRITTEN_ACTIVATIONS[settings["activation"]]:
@@ -86,7 +89,7 @@ def to_json(config: DecoderConfig, dtype: str) -> dict[str, Any]:
         "head_dim": config.head_size,
         family.activation_entry: activation,
         "torch_dtype": dtype,
-        **rope_json.written(config.rope_scaling, config.extras),
+        **rope_json.written(config),
     }
     kinds = [FULL if window is None else SLIDING for window in config.windows]
     # Otherwise the entry is not needed, and would make transformers take a Mistral for a Ministral.
@@ -95,13 +98,18 @@ def to_json(config: DecoderConfig, dtype: str) -> dict[str, Any]:
         entries["layer_types"] = kinds
     if family.has_window_switch:
         entries["use_sliding_window"] = config.sliding_window is not None
-        if by_layer and config.sliding_window is not None:  # for readers that do not know layer_types
+        # For readers that do not know layer_types.
+        if "max_window_layers" in family.defaults and config.sliding_window is not None:
             entries["max_window_layers"] = [*kinds, SLIDING].index(SLIDING)
     if family.full_attention_period:  # transformers then builds a sliding mask even if no layer uses one
         entries["sliding_window"] = config.sliding_window or family.options["sliding_window"]
     if "query_pre_attn_scalar" in family.options:
         scalar = config.query_pre_attn_scalar or config.head_size
         entries["query_pre_attn_scalar"] = int(scalar) if scalar == int(scalar) else scalar
+    if "no_rope_layers" in family.options:
+        entries["no_rope_layers"] = [int(kind.rope is not None) for kind in config._layer_kinds]
+    if "attention_multiplier" in family.options:
+        entries |= {name: entries[name] or 1.0 for name in MULTIPLIERS} | {"attention_multiplier": config._score_scale}
     if family.experts:
         entries |= dict.fromkeys(family.experts.count_entries, entries.pop("num_experts"))
     if family.rope_scaling and not entries["rope_scaling"]:
@@ -127,12 +135,24 @@ def _is_mxfp4(quantization: object, family: Family) -> bool:
 def _layer_types(entries: Mapping[str, Any], family: Family) -> list[str] | None:
     layers = range(entries["num_hidden_layers"])
     if period := family.full_attention_period:
+        if family.period_entry in entries:
+            period = arguments.positive(family.period_entry, entries[family.period_entry])
         return [SLIDING if (index + 1) % period else FULL for index in layers]
     if not family.has_window_switch:
         return None
+    if "no_rope_layers" in family.options:
+        return [FULL if has_rope else SLIDING for has_rope in entries["no_rope_layers"]]
     if not isinstance(first := entries["max_window_layers"], int):
         raise ValueError(f"max_window_layers={first!r} must be an integer.")
     return [FULL if index < first else SLIDING for index in layers]
+
+
+def _no_rope_layers(entries: Mapping[str, Any]) -> Any:
+    count, given = entries["num_hidden_layers"], entries["no_rope_layers"]
+    if given is not None:  # a model that was cut short may keep the longer list
+        return given[:count] if isinstance(given, list) else given
+    period = arguments.positive("no_rope_layer_interval", entries["no_rope_layer_interval"])
+    return [int((index + 1) % period != 0) for index in range(count)]
 
 
 def _fields_of(family: Family) -> list[str]:
@@ -149,8 +169,9 @@ def _extras(entries: Mapping[str, Any], family: Family) -> dict[str, Any]:
 
 
 def _warn_of_what_is_ignored(given: Mapping[str, Any], unused_by_rope: Mapping[str, Any]) -> None:
-    if given.get("attention_dropout"):
-        warnings.warn(f"attention_dropout={given['attention_dropout']} is ignored: there is no dropout.", stacklevel=6)
+    for name in ("attention_dropout", "resid_pdrop"):
+        if given.get(name):
+            warnings.warn(f"{name}={given[name]} is ignored: there is no dropout.", stacklevel=6)
     if given.get("swiglu_limit", 7) != 7:
         warnings.warn(f"swiglu_limit={given['swiglu_limit']} is ignored: as in transformers, it is 7.", stacklevel=6)
     ignored = {name: given[name] for name in ("rope_interleaved",) if given.get(name)} | dict(unused_by_rope)

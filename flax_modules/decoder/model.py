@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.checkpoints import sources
 from flax_modules.decoder import batches, checkpoint, routing
-from flax_modules.decoder.block import Block, run_block, run_block_again_backward
+from flax_modules.decoder.block import Block, run_block, run_block_again_backward, times
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.inputs import Batch
 from flax_modules.layers import arguments
@@ -31,7 +31,7 @@ _normal = functools.cache(nnx.initializers.normal)
 
 
 class Decoder(Layer):
-    """A causal language model of the Llama, Mistral, Qwen2, Qwen3, Gemma 2, Qwen3-MoE or gpt-oss family.
+    """A causal language model of the Llama, Mistral, Qwen, Gemma, SmolLM3, Phi-3, OLMo, Granite or gpt-oss family.
 
     Build and call it under one `jax.set_mesh`, or under none. Every mesh axis but `axis` splits the batch.
 
@@ -82,8 +82,7 @@ class Decoder(Layer):
         projection = {"fp8": fp8, **linear}
         experts = {"expert_axis": _unless_absent(expert_axis, _DEFAULT_EXPERT_AXIS), **_experts(config), **linear}
         self.layers = nnx.List(
-            Block(config, window, tiled_mlp, projection, norm, experts if has_experts else None)
-            for window, has_experts in zip(config.windows, config.expert_layers, strict=True)
+            Block(config, kind, tiled_mlp, projection, norm, experts) for kind in config._layer_kinds
         )
         self.norm = RMSNorm(config.hidden_size, **norm)
         if not config.tie_word_embeddings:
@@ -130,7 +129,7 @@ class Decoder(Layer):
         """
         if lora.adapter_count(self):
             raise ValueError("A checkpoint would lose the adapters; call save_lora, then merge_lora or remove_lora.")
-        checkpoint.save(folder, self.config, self._weights(), files or {})
+        checkpoint.save(folder, self.config, self, files or {})
 
     def __call__(
         self,
@@ -146,7 +145,7 @@ class Decoder(Layer):
         x = self.hidden_states(ids, attention_mask, **packing, adapter_ids=adapter_ids)
         is_tied = self.config.tie_word_embeddings
         logits = self.embed_tokens.attend(x) if is_tied else self.lm_head(x, adapter_ids=adapter_ids)
-        cap = self.config.final_logit_softcapping
+        logits, cap = times(logits, self._logit_scale), self.config.final_logit_softcapping
         return logits if cap is None else (cap * jnp.tanh(logits.astype(jnp.float32) / cap)).astype(logits.dtype)
 
     def loss(
@@ -182,7 +181,7 @@ class Decoder(Layer):
             self._run(batch, options.get("adapter_ids")),
             self._targets(batch, ids, labels, options),
         )
-        result = self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._with_cap(options))
+        result = self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._head_options(options))
         if weight is None and not return_statistics:
             return result
         statistics = routing.over_data_axes(jax.tree.map(lambda *sums: jnp.stack(sums), *by_layer), options)
@@ -206,7 +205,7 @@ class Decoder(Layer):
         """
         batch = self._batch(ids, attention_mask, segment_ids, position_ids)
         x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
-        return self._head.token_statistics(x, targets, **self._with_cap(options))
+        return self._head.token_statistics(x, targets, **self._head_options(options))
 
     def grpo_loss(
         self,
@@ -225,7 +224,9 @@ class Decoder(Layer):
         """
         batch = self._batch(ids, attention_mask, segment_ids, position_ids)
         x, targets = self._hidden_states(batch, options.get("adapter_ids")), self._targets(batch, ids, labels, options)
-        return self._head.grpo_loss(x, targets, advantages, segment_ids=batch.documents(), **self._with_cap(options))
+        return self._head.grpo_loss(
+            x, targets, advantages, segment_ids=batch.documents(), **self._head_options(options)
+        )
 
     def distillation_loss(
         self,
@@ -240,7 +241,7 @@ class Decoder(Layer):
         """The divergence from `teacher`'s predictions, at the positions that `loss` scores. It gets no gradient.
 
         The arguments are those of `loss`, with the options of `LMHead.distillation_loss`; `labels` take the place of
-        `mask`. Each model's logits have its own cap.
+        `mask`. Each model's logits have its own scale and cap.
         """
         if not isinstance(teacher, Decoder):
             raise TypeError(f"teacher is a {type(teacher).__name__}; pass a Decoder, or call the head's method.")
@@ -253,7 +254,9 @@ class Decoder(Layer):
         teacher_batch = teacher._batch(ids, attention_mask, segment_ids, position_ids)
         teacher_x = teacher._hidden_states(teacher_batch, options.get("teacher_adapter_ids"))
         options.setdefault("teacher_softcap", teacher.config.final_logit_softcapping)
-        return self._head.distillation_loss(x, teacher_x, teacher._head, mask=mask, **self._with_cap(options))
+        if teacher._logit_scale != 1:
+            options["teacher_logit_scale"] = options.get("teacher_logit_scale", 1) * teacher._logit_scale
+        return self._head.distillation_loss(x, teacher_x, teacher._head, mask=mask, **self._head_options(options))
 
     def hidden_states(
         self,
@@ -274,7 +277,13 @@ class Decoder(Layer):
     def _head(self) -> Embedding | LMHead:
         return self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 
-    def _with_cap(self, options: dict[str, Any]) -> dict[str, Any]:
+    @property
+    def _logit_scale(self) -> float:
+        return 1 / (self.config.logits_scaling or 1)
+
+    def _head_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        if self._logit_scale != 1:
+            options = options | {"logit_scale": options.get("logit_scale", 1) * self._logit_scale}
         return {"softcap": self.config.final_logit_softcapping, **options}
 
     def _batch(
@@ -313,7 +322,8 @@ class Decoder(Layer):
             x = jnp.where((ids == config.pad_token_id % config.vocab_size)[..., None], jax.lax.stop_gradient(x), x)
         if config._family.scales_embeddings:
             x *= jnp.asarray(config.hidden_size**0.5, x.dtype)
-        tables = config.rope_tables(positions)
+        x = times(x, config.embedding_multiplier or 1)
+        tables = {rope: config._tables(rope, positions) for rope in sorted({b.rope for b in self.layers if b.rope})}
         run = run_block_again_backward if self.remat else run_block
         by_layer = []
         for block in self.layers:
@@ -340,6 +350,19 @@ class Decoder(Layer):
         parts |= {f"model.layers.{index}": block for index, block in enumerate(self.layers)}
         parts |= {"model.norm": self.norm} | ({} if self.config.tie_word_embeddings else {"lm_head": self.lm_head})
         return {f"{name}.{key}": weight for name, part in parts.items() for key, weight in part._weights().items()}
+
+    def _packing(self) -> dict[str, dict[str, int]]:
+        config = self.config
+        queries, keys = config.num_attention_heads * config.head_size, config.key_heads * config.head_size
+        in_a_block = {
+            "self_attn.qkv_proj": {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys},
+            "mlp.gate_up_proj": dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), config.intermediate_size),
+        }
+        return {
+            f"model.layers.{index}.{name}": {f"model.layers.{index}.{part}": rows for part, rows in parts.items()}
+            for index in range(config.num_hidden_layers if config._family.packs_projections else 0)
+            for name, parts in in_a_block.items()
+        }
 
 
 def _experts(config: DecoderConfig) -> dict[str, Any]:

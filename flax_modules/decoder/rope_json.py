@@ -5,23 +5,32 @@ from collections.abc import Mapping
 from typing import Any
 
 from flax_modules.decoder.config import FULL, SLIDING, DecoderConfig, require_full_rotation
+from flax_modules.decoder.families import Family
 from pallas_kernels.internal import rope_scaling_keys
 
 _CONTEXT, _LONGEST, _SHARE = "original_max_position_embeddings", "max_position_embeddings", "partial_rotary_factor"
+_LOCAL_THETA = "rope_local_base_freq"
 
 
-def read(entries: Mapping[str, Any]) -> tuple[Any, dict[str, Any] | None, dict[str, Any]]:
-    """The base, the `scaling` of `rope_tables`, and the keys that transformers ignores, with their scheme."""
+def read(entries: Mapping[str, Any], family: Family) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of `DecoderConfig` for RoPE, and the keys that transformers ignores, with their scheme."""
+    settings = {}
+    if _LOCAL_THETA in family.options:
+        entries, settings[_LOCAL_THETA] = _of_full_attention(entries)
     given = entries.get("rope_scaling") or entries.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or FULL in given or SLIDING in given:
         raise ValueError(f"The RoPE settings {given!r} must be one object for all layers, with a 'rope_type'.")
     scaling = dict(given)
     theta = scaling.pop("rope_theta", entries.get("rope_theta", DecoderConfig.rope_theta))
     scheme = scaling.pop("rope_type", scaling.pop("type", "default"))
+    if family.rope_schemes and isinstance(scheme, str):
+        scheme = family.rope_schemes.get(scheme, scheme)
     known = rope_scaling_keys(scheme)
     unused = {key: scaling.pop(key) for key in list(scaling) if key not in known}
     if (share := scaling.pop(_SHARE, entries.get(_SHARE))) not in (None, 1):
-        (unused if scheme == "default" else scaling)[_SHARE] = share
+        (settings if _SHARE in family.options else unused if scheme == "default" else scaling)[_SHARE] = share
+    elif _SHARE in family.options:
+        settings[_SHARE] = None
     if scheme == "dynamic":
         scaling[_LONGEST] = entries[_LONGEST]
     if scheme in ("llama3", "yarn", "longrope"):
@@ -32,20 +41,45 @@ def read(entries: Mapping[str, Any]) -> tuple[Any, dict[str, Any] | None, dict[s
         scaling["factor"] = lengths[0] / lengths[1] if is_known else None
     named = {"rope_type": scheme}
     require_full_rotation(named | scaling)
-    return theta, None if scheme == "default" and not scaling else named | scaling, named | unused if unused else {}
+    settings |= {"rope_theta": theta, "rope_scaling": None if scheme == "default" and not scaling else named | scaling}
+    return settings, named | unused if unused else {}
 
 
-def written(scaling: Mapping[str, Any] | None, extras: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that `read` would turn into `scaling`. Ignored keys return too, since vLLM reads some."""
-    ours, unused = dict(scaling or {}), extras.get("rope_scaling") or {}
+def written(config: DecoderConfig) -> dict[str, Any]:
+    """The entries that `read` would turn into `config`'s. Ignored keys return too, since vLLM reads some."""
+    extras, family = config.extras, config._family
+    ours, unused = dict(config.rope_scaling or {}), extras.get("rope_scaling") or {}
     scheme = ours.get("rope_type", ours.get("type", "default"))
     if unused.get("rope_type") == scheme:
         known = set(rope_scaling_keys(scheme)) - {"rope_type"} - ({_SHARE} if scheme == "default" else set())
         ours = {key: value for key, value in unused.items() if key not in known} | ours
     # transformers prefers the outer entries.
-    entries = {_CONTEXT: ours[_CONTEXT]} if _CONTEXT in extras and _CONTEXT in ours else {}
+    entries = {_CONTEXT: ours[_CONTEXT]} if _CONTEXT in {*extras, *family.defaults} and _CONTEXT in ours else {}
     if _SHARE in extras and scheme != "default":
         entries[_SHARE] = ours.get(_SHARE, 1.0)
     if scheme == "dynamic":
         entries[_LONGEST] = ours.pop(_LONGEST)
+    if _SHARE in family.options:
+        entries[_SHARE] = config.partial_rotary_factor or 1.0
+    if _LOCAL_THETA in family.options:
+        # The older spelling alone cannot give OLMo 3's two kinds of layer their bases.
+        ours = ours and ours | {"rope_type": scheme}
+        entries[_LOCAL_THETA] = local = config.rope_local_base_freq or config.rope_theta
+        entries["rope_parameters"] = {
+            FULL: {"rope_type": scheme, **ours, "rope_theta": config.rope_theta},
+            SLIDING: {"rope_type": "default", "rope_theta": local},
+        }
     return entries | {"rope_scaling": ours or None}
+
+
+def _of_full_attention(entries: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    """`entries` as if no layer had a window, and the base of the layers that have one."""
+    by_kind, older = entries.get("rope_parameters") or {}, entries.get("rope_scaling") or {}
+    is_by_kind = isinstance(by_kind, Mapping) and by_kind.keys() <= {FULL, SLIDING}
+    if not is_by_kind or not all(isinstance(each, Mapping | None) for each in (older, *by_kind.values())):
+        raise ValueError(f"The RoPE settings {by_kind or older!r} must have an object for {FULL} and for {SLIDING}.")
+    local = by_kind.get(SLIDING) or {}
+    if local.get("rope_type", local.get("type", "default")) != "default":
+        raise ValueError(f"The RoPE settings {local!r} of {SLIDING} are not supported; only {FULL} can be scaled.")
+    full = {**(by_kind.get(FULL) or {"rope_type": "default"}), **older}
+    return {**entries, "rope_scaling": full, _CONTEXT: None}, local.get("rope_theta", entries[_LOCAL_THETA])

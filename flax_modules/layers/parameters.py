@@ -122,6 +122,10 @@ class Layer(nnx.Module):
     def _weights(self) -> Weights:
         return _weights_of_children(self)
 
+    def _packing(self) -> dict[str, dict[str, int]]:
+        """The projections that a checkpoint joins into one matrix: see `packed_tensors.Packing`."""
+        return {}
+
     def load_weights(self, weights: Mapping[str, ArrayLike] | str | os.PathLike) -> None:
         """Replaces the parameters with whole, unpadded arrays in PyTorch's order, cast to the parameters' dtypes.
 

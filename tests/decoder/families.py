@@ -1,5 +1,6 @@
 """Tiny random transformers models, and the comparison with them."""
 
+import copy
 import json
 
 import jax
@@ -25,6 +26,14 @@ _SIZES = {
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 _ROUTING = {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+_TOKENS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def _by_kind(full):
+    local = {"rope_type": "default", "rope_theta": 20.0}
+    return {"full_attention": {"rope_theta": 300.0, **full}, "sliding_attention": local}
+
+
 SETTINGS = {
     "llama": {
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **_LLAMA3},
@@ -45,6 +54,38 @@ SETTINGS = {
         "attn_logit_softcapping": 1.5,
         "final_logit_softcapping": 2.0,
     },
+    "gemma3_text": {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": _by_kind({"rope_type": "linear", "factor": 3.0}),
+        "query_pre_attn_scalar": 5,
+        "final_logit_softcapping": 2.0,
+    },
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 5, **_TOKENS},
+    "phi3": {
+        "hidden_size": 32,
+        "sliding_window": 5,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 4, 7]},
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 8,
+        "max_position_embeddings": 64,
+        **_TOKENS,
+    },
+    "olmo2": {"attention_bias": True, **_TOKENS},
+    "olmo3": {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": _by_kind({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}),
+        "max_position_embeddings": 64,
+        **_TOKENS,
+    },
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 0.6,
+        "tie_word_embeddings": True,
+    },
     "qwen3_moe": {"moe_intermediate_size": 12, "use_sliding_window": True, "sliding_window": 5, **_ROUTING},
     "gpt_oss": {"sliding_window": 5, **_ROUTING},
 }
@@ -52,12 +93,12 @@ SETTINGS = {
 
 def random_model(family, scale=0.35, **changes):
     """By default, scores and logits have a deviation of about 2, so that they saturate Gemma's caps."""
-    config = transformers.AutoConfig.for_model(family, **(_SIZES | SETTINGS[family] | changes))
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(_SIZES | SETTINGS[family] | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            centre = float("norm" in name and family != "gemma2")
+            centre = float("norm" in name and not family.startswith("gemma"))
             parameter.copy_(centre + scale * torch.randn(parameter.shape, generator=generator))
     return model
 
@@ -116,10 +157,16 @@ def expected(model, ids, labels, **arrays):
 
 
 def with_our_names(arrays, config):
-    """transformers' parameters as `export_weights` has them, which differs for experts."""
+    """transformers' parameters as `export_weights` has them, which differs for experts and packed projections."""
     ours = {}
     for name, array in arrays.items():
         prefix, _, last = name.replace(".mlp.gate.", ".mlp.router.").rpartition(".")
+        if prefix.endswith(("qkv_proj", "gate_up_proj")):
+            parts = ["q", "k", "v"] if "qkv" in prefix else ["gate", "up"]
+            queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+            pieces = zip(parts, np.split(array, [queries, queries + keys] if "qkv" in prefix else 2), strict=True)
+            ours |= {f"{prefix.rpartition('.')[0]}.{part}_proj.weight": piece for part, piece in pieces}
+            continue
         if not prefix.endswith(".experts"):
             ours[f"{prefix}.{last}"] = array
             continue
