@@ -130,7 +130,9 @@ def _attend(
     if norms:
         q, k = norms[0](q), norms[1](k)
     if tables:
-        q, k = pallas_kernels.apply_rotary_pos_emb(q, k, *tables, unsqueeze_dim=2, implementation=implementation)
+        q, k = pallas_kernels.apply_rotary_pos_emb(
+            q, k, *tables, unsqueeze_dim=2, rotary_dim=config._rotary_size, implementation=implementation
+        )
     return pallas_kernels.dot_product_attention(
         q,
         k,

@@ -1,5 +1,6 @@
 """One block of the decoder, and the two ways to run it."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -105,3 +106,14 @@ def run_block_again_backward(block: Block, x: jax.Array, *inputs: Any) -> tuple[
     # the end of the step, and keep every block's recomputed activations until then.
     block, x = jax.lax.optimization_barrier((block, x))
     return jax.checkpoint(Block.__call__)(block, x, *inputs)
+
+
+def run_in_turn(
+    run: Callable[..., Any], blocks: Iterable[Block], x: jax.Array, *inputs: Any
+) -> tuple[jax.Array, RouterStatistics | None]:
+    """The last block's output, and the stacked statistics of those with experts."""
+    by_layer = []
+    for block in blocks:
+        x, statistics = run(block, x, *inputs)
+        by_layer += [] if statistics is None else [statistics]
+    return x, jax.tree.map(lambda *sums: jnp.stack(sums), *by_layer) if by_layer else None

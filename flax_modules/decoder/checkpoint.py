@@ -41,8 +41,8 @@ def load[Model: Layer](
             with _blaming(source.label):
                 slots, tensors = model._weights(), packed_tensors.unpacked(tensors, model._packing())
             _require_match(source, tensors, slots)
-            for name, (param, storage) in slots.items():
-                param.set_value(parameters._stored_value(name, tensors[name].read(), param, storage))
+            for param, value in parameters.new_values(slots, slots, lambda name: tensors[name].read()):
+                param.set_value(value)
     return model
 
 

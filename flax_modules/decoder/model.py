@@ -11,9 +11,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.checkpoints import sources
-from flax_modules.decoder import batches, checkpoint, routing
-from flax_modules.decoder.block import Block, run_block, run_block_again_backward, times
-from flax_modules.decoder.config import DecoderConfig
+from flax_modules.decoder import batches, checkpoint, routing, scanned
+from flax_modules.decoder.block import Block, run_block, run_block_again_backward, run_in_turn, times
+from flax_modules.decoder.config import DecoderConfig, LayerKind
 from flax_modules.decoder.inputs import Batch
 from flax_modules.layers import arguments
 from flax_modules.layers.fp8 import Fp8
@@ -37,6 +37,7 @@ class Decoder(Layer):
 
     Args:
       remat: Keep only each block's input, and run the block again in the backward pass.
+      scan_layers: Stack the blocks' parameters and run them in a loop, so that compiling does not grow with depth.
       tiled_mlp: Keep only each MLP's input, and work through its tokens in tiles. Experts are not tiled.
       fp8: As in `Linear`, for the projections of attention and of the MLPs. The head and experts stay as they are.
       axis: The mesh axis that splits the heads, the MLPs and the vocabulary. The default may be absent from the mesh.
@@ -47,11 +48,14 @@ class Decoder(Layer):
       dtype: The dtype to compute in. By default, `param_dtype`.
     """
 
+    _loops: tuple[scanned.Loop, ...] | None = None
+
     def __init__(
         self,
         config: DecoderConfig,
         *,
         remat: bool = False,
+        scan_layers: bool = False,
         tiled_mlp: bool = False,
         fp8: Fp8 = False,
         axis: str | None = DEFAULT_AXIS,
@@ -81,8 +85,15 @@ class Decoder(Layer):
         self.embed_tokens = Embedding(*sizes, parallel="vocab", gather_output=True, embedding_init=init, **split)
         projection = {"fp8": fp8, **linear}
         experts = {"expert_axis": _unless_absent(expert_axis, _DEFAULT_EXPERT_AXIS), **_experts(config), **linear}
+
+        def block(kind: LayerKind, rngs: nnx.Rngs) -> Block:
+            return Block(config, kind, tiled_mlp, *(each | {"rngs": rngs} for each in (projection, norm, experts)))
+
+        kinds = config._layer_kinds
+        if scan_layers:
+            self._loops = scanned.loops_of(kinds)
         self.layers = nnx.List(
-            Block(config, kind, tiled_mlp, projection, norm, experts) for kind in config._layer_kinds
+            scanned.stacks_of(kinds, block, rngs) if scan_layers else (block(kind, rngs) for kind in kinds)
         )
         self.norm = RMSNorm(config.hidden_size, **norm)
         if not config.tie_word_embeddings:
@@ -184,7 +195,8 @@ class Decoder(Layer):
         result = self._head.loss(x, targets, num_items_in_batch=num_items_in_batch, **self._head_options(options))
         if weight is None and not return_statistics:
             return result
-        statistics = routing.over_data_axes(jax.tree.map(lambda *sums: jnp.stack(sums), *by_layer), options)
+        assert by_layer is not None
+        statistics = routing.over_data_axes(by_layer, options)
         if weight is not None:
             weight = weight * routing.share_of_batch(targets, num_items_in_batch, options)
             result = routing.with_auxiliary_loss(result, statistics, weight)
@@ -302,7 +314,7 @@ class Decoder(Layer):
     def _hidden_states(self, batch: Batch, adapter_ids: ArrayLike | None) -> jax.Array:
         return self._run(batch, adapter_ids)[0]
 
-    def _run(self, batch: Batch, adapter_ids: ArrayLike | None) -> tuple[jax.Array, list[RouterStatistics]]:
+    def _run(self, batch: Batch, adapter_ids: ArrayLike | None) -> tuple[jax.Array, RouterStatistics | None]:
         chosen = None if adapter_ids is None else self._chosen_adapters(adapter_ids, batch.ids.shape)
         if batch.real is None:
             return self._transform(batch, jnp.arange(batch.ids.shape[1])[None], chosen, None)
@@ -313,7 +325,7 @@ class Decoder(Layer):
 
     def _transform(
         self, batch: Batch, places: jax.Array, adapter_ids: jax.Array | None, real: jax.Array | None
-    ) -> tuple[jax.Array, list[RouterStatistics]]:
+    ) -> tuple[jax.Array, RouterStatistics | None]:
         ids, (positions, segment_ids) = batch.ids, batch.locate(places)
         if batch.segment_ids is not None:
             real = batch.segment_ids >= 0 if real is None else real & (batch.segment_ids >= 0)
@@ -325,10 +337,8 @@ class Decoder(Layer):
         x = times(x, config.embedding_multiplier or 1)
         tables = {rope: config._tables(rope, positions) for rope in sorted({b.rope for b in self.layers if b.rope})}
         run = run_block_again_backward if self.remat else run_block
-        by_layer = []
-        for block in self.layers:
-            x, statistics = run(block, x, tables, segment_ids, adapter_ids, real)
-            by_layer += [] if statistics is None else [statistics]
+        inputs = list(self.layers), x, tables, segment_ids, adapter_ids, real
+        x, by_layer = scanned.run(run, self._loops, *inputs) if self._loops else run_in_turn(run, *inputs)
         return self.norm(x), by_layer
 
     def _add_lora(self, rank: int | None, alpha: float | None, rngs: nnx.Rngs) -> None:
@@ -346,10 +356,13 @@ class Decoder(Layer):
         return batches.spread(chosen, self.axis) if chosen.ndim else chosen
 
     def _weights(self) -> Weights:
-        parts: dict[str, Layer] = {"model.embed_tokens": self.embed_tokens}
-        parts |= {f"model.layers.{index}": block for index, block in enumerate(self.layers)}
-        parts |= {"model.norm": self.norm} | ({} if self.config.tie_word_embeddings else {"lm_head": self.lm_head})
-        return {f"{name}.{key}": weight for name, part in parts.items() for key, weight in part._weights().items()}
+        blocks = list(self.layers)
+        by_layer = scanned.weights_by_layer(self._loops, blocks) if self._loops else map(Block._weights, blocks)
+        parts = {"model.embed_tokens": self.embed_tokens._weights()}
+        parts |= {f"model.layers.{index}": weights for index, weights in enumerate(by_layer)}
+        parts["model.norm"] = self.norm._weights()
+        parts |= {} if self.config.tie_word_embeddings else {"lm_head": self.lm_head._weights()}
+        return {f"{name}.{key}": weight for name, weights in parts.items() for key, weight in weights.items()}
 
     def _packing(self) -> dict[str, dict[str, int]]:
         config = self.config

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -113,7 +113,45 @@ class EachOfStack:
         return jax.vmap(lambda key: _checked_draw(self.init, key, shape[1:], dtype))(jax.random.split(key, shape[0]))
 
 
-type Weights = dict[str, tuple[nnx.Param, Storage]]
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """One layer's part of a stacked parameter. It is read like a parameter, and written by `new_values`."""
+
+    stack: Any
+    index: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stack.dtype
+
+    def __getitem__(self, everything: object) -> jax.Array:
+        return _one_of_stack(self.stack[...], self.index)
+
+
+_one_of_stack = jax.jit(lambda stack, index: jax.lax.dynamic_index_in_dim(stack, index, keepdims=False))
+
+type Weights = dict[str, tuple[nnx.Param | Slice, Storage]]
+
+
+def variable_of(param: nnx.Param | Slice) -> nnx.Param:
+    return param.stack if isinstance(param, Slice) else param
+
+
+def new_values(slots: Weights, names: Collection[str], read: Callable[[str], ArrayLike]) -> Iterator[tuple[Any, Any]]:
+    """Each variable that `names` touch, and its new value. They are read as they are asked for, a stack at a time."""
+    stacks: dict[int, list[str]] = {}
+    for name, (param, storage) in slots.items():
+        if isinstance(param, Slice):
+            stacks.setdefault(id(param.stack), []).append(name)
+        elif name in names:
+            yield param, _stored_value(name, read(name), param, storage)
+    for layers in (layers for layers in stacks.values() if any(name in names for name in layers)):
+        stack, storage = variable_of(slots[layers[0]][0]), slots[layers[0]][1]
+        values = np.empty((len(layers), *storage.torch_shape), stack.dtype)
+        for index, name in enumerate(layers):
+            given = read(name) if name in names else _whole_value(slots[name][0][...], storage)
+            values[index] = _checked_array(name, given, storage.torch_shape, stack.dtype)
+        yield stack, _stored_value(layers[0], values, stack, storage)
 
 
 class Layer(nnx.Module):
@@ -140,9 +178,8 @@ class Layer(nnx.Module):
         if set(weights) != set(slots):
             missing, unknown = sorted(set(slots) - set(weights)), sorted(set(weights) - set(slots), key=str)
             raise ValueError(f"weights must have the keys {sorted(slots)}; missing: {missing}, unknown: {unknown}.")
-        values = {key: _stored_value(key, weights[key], *slot) for key, slot in slots.items()}
-        for key, (param, _) in slots.items():
-            param.set_value(values[key])
+        for param, value in list(new_values(slots, slots, weights.__getitem__)):
+            param.set_value(value)
 
     def export_weights(self) -> dict[str, np.ndarray]:
         """The parameters as whole, unpadded NumPy arrays in PyTorch's order. Every process must call it.
@@ -161,19 +198,24 @@ def _weights_of_children(module: nnx.Module) -> Weights:
     }
 
 
-def _stored_value(key: str, given: ArrayLike, param: nnx.Param, storage: Storage) -> jax.Array:
-    current, array = param.get_value(), np.asarray(given)
-    stacked = current.shape[: current.ndim - len(storage.shape)]
-    expected = (*stacked, *storage.torch_shape)
+def _checked_array(key: str, given: ArrayLike, expected: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    array = np.asarray(given)
     if array.shape != expected:
         raise ValueError(
             f"weights[{key!r}] has shape {array.shape}; it must be {expected}: whole, unpadded, in PyTorch's order."
         )
-    if current.dtype == jnp.uint8:
+    if dtype == jnp.uint8:
         if array.dtype != jnp.uint8:
             raise TypeError(f"weights[{key!r}] has dtype {array.dtype}; this layer is quantised, so pass packed uint8.")
     elif not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"weights[{key!r}] has dtype {array.dtype}; pass floating-point values.")
+    return array
+
+
+def _stored_value(key: str, given: ArrayLike, param: nnx.Param, storage: Storage) -> jax.Array:
+    current = param.get_value()
+    stacked = current.shape[: current.ndim - len(storage.shape)]
+    array = _checked_array(key, given, (*stacked, *storage.torch_shape), current.dtype)
     array = array.swapaxes(-1, -2) if storage.transposed else array
     array, widths = array.astype(current.dtype, copy=False), [(0, 0)] * len(stacked) + storage.pad_widths
     # np.pad always copies, so the parameter never aliases the caller's memory. It refuses a scalar.

@@ -21,6 +21,7 @@ from tests.decoder import families
 from tests.decoder.families import edit_config, edit_tensors, logits
 from tests.modules.meshes import on_mesh
 from tests.project.checkout import ROOT
+from tests.support.sweeps import sweep
 
 pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem]
 
@@ -40,7 +41,7 @@ def assert_same_weights(model, reference):
         np.testing.assert_array_equal(ours[name].astype(np.float32), parameter.detach().float().numpy())
 
 
-@pytest.mark.parametrize("family", families.SETTINGS)
+@pytest.mark.parametrize("family", sweep(families.SETTINGS, default=["llama", "gemma3_text", "phi3", "qwen3_moe"]))
 def test_transformers_loads_what_we_save(family, saved, tmp_path):
     reference, source = saved(family)
     with on_mesh((2, 2), names=("fsdp", "model")):
@@ -56,11 +57,12 @@ def test_transformers_loads_what_we_save(family, saved, tmp_path):
     assert Decoder.from_pretrained(tmp_path).config.windows == model.config.windows
 
 
-@pytest.mark.parametrize("family", [families.slow("qwen3"), "gemma2"])
+@pytest.mark.parametrize(
+    "family", sweep(["qwen3", "gemma2", "gemma3_text", "smollm3", "phi3", "olmo3", "granite"], default=["gemma2"])
+)
 def test_transformers_agrees_with_a_model_built_from_our_defaults(family, tmp_path):
-    config = DecoderConfig(
-        **SIZES | {"num_hidden_layers": 1}, model_type=family, sliding_window=3, initializer_range=0.3
-    )
+    settings = {"num_hidden_layers": 1, "sliding_window": None if family == "granite" else 3}
+    config = DecoderConfig(**SIZES | settings, model_type=family, initializer_range=0.3)
     model = nnx.jit(lambda: Decoder(config, rngs=nnx.Rngs(0)))()
     model.save_pretrained(tmp_path)
     ours = nnx.jit(Decoder.__call__)(model, families.batch()[0])
@@ -127,6 +129,12 @@ def test_several_bfloat16_files_are_read_and_replace_one(folder, tmp_path, monke
         {"model_type": "qwen2", "num_key_value_heads": 2, "sliding_window": 4, "max_window_layers": 1},
         {"model_type": "qwen3", "num_key_value_heads": 2, "use_sliding_window": True, "max_window_layers": 1},
         {"model_type": "gemma2", "hidden_act": "gelu"},
+        {"model_type": "gemma3_text", "num_hidden_layers": 13},
+        {"model_type": "smollm3", "num_hidden_layers": 9, "vocab_size": 128256},
+        {"model_type": "phi3", "vocab_size": 32064},
+        {"model_type": "olmo2"},
+        {"model_type": "olmo3", "num_hidden_layers": 9},
+        {"model_type": "granite"},
     ],
     ids=str,
 )
@@ -165,6 +173,26 @@ def test_older_spellings_and_absent_entries_mean_what_they_do_to_transformers(en
 )
 def test_an_unsupported_setting_is_named(changes, message, folder):
     edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=message):
+        Decoder.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("olmo3", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "only full_attention can be"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear"}}, "an object for full_attention and"),
+        ("gemma3_text", {"layer_types": None, "sliding_window_pattern": 0}, "sliding_window_pattern=0"),
+        ("smollm3", {"no_rope_layers": [1]}, r"no_rope_layers=\[1\]"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.4}}, "partial_rotary_factor=0.4"),
+        ("phi3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type of phi3='linear'"),
+        ("phi3", {"num_key_value_heads": 4}, r"qkv_proj\.weight has shape \(64, 32\).* 96 rows"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling=0"),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_of_one_family_is_named(family, changes, message, saved, tmp_path):
+    edit_config(folder := shutil.copytree(saved(family)[1], tmp_path / family), **changes)
     with pytest.raises(ValueError, match=message):
         Decoder.from_pretrained(folder)
 

@@ -1,5 +1,7 @@
 """The decoder computes what transformers does."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +51,7 @@ def test_the_caps_and_the_window_matter_to_these_weights(change, saved):
         slow("gemma2", (2, 2, 2), "explicit", {"remat": True}),
         ("qwen3", (1, 2, 4), "auto", {"tiled_mlp": True}),  # two devices share each key head
         slow("llama", (1, 1, 8), "explicit", {}),  # more devices than heads
+        slow("olmo3", (1, 2, 4), "auto", {}),
     ],
 )
 def test_a_padded_batch_on_a_mesh(family, shape, kind, options, saved):
@@ -73,6 +76,21 @@ def test_holes_in_the_mask_and_a_batch_that_the_mesh_does_not_divide(saved):
         logits = jax.jit(Decoder.__call__)(Decoder.from_pretrained(folder), ids, attention_mask=mask)
     theirs = expected(reference, ids, labels, attention_mask=mask)[2]
     assert relative_error(np.asarray(logits)[mask], theirs[mask]) < 1e-5
+
+
+@pytest.mark.cpu
+@pytest.mark.exhaustive
+def test_every_loss_has_granites_scale_of_the_logits(saved):
+    ids, labels = families.batch()
+    student, teacher = (Decoder.from_pretrained(saved("granite")[1]) for _ in range(2))
+    teacher.config = dataclasses.replace(teacher.config, logits_scaling=1.2)
+    logits = expected(saved("granite")[0], ids, labels)[2][:, :-1]
+    sharp, soft = jax.nn.log_softmax(logits), jax.nn.log_softmax(logits / 2)
+
+    statistics = jax.jit(lambda model: model.token_statistics(ids, logit_scale=0.5))(student)
+    assert relative_error(statistics.entropy[:, :-1], -(np.exp(soft) * soft).sum(-1)) < 1e-5
+    divergence = jax.jit(Decoder.distillation_loss)(student, teacher, ids)
+    assert float(divergence) == pytest.approx(float((np.exp(soft) * (soft - sharp)).sum(-1).mean()), rel=1e-4)
 
 
 @pytest.mark.gpu

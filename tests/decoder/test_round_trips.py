@@ -20,11 +20,14 @@ from tests.decoder import families
 from tests.decoder.families import edit_config, edit_tensors, logits, slow
 from tests.modules.meshes import on_mesh
 from tests.support.accuracy import relative_error
+from tests.support.sweeps import sweep
 
 pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem]
 
 PER_PAIR = {"short_factor": [1, 1.5, 2, 3], "long_factor": [2, 4, 6, 9]}
 ALTERNATING = ["full_attention", "sliding_attention"]
+OLDER_GEMMA = {"rope_parameters": None, "rope_theta": 70.0, "rope_local_base_freq": 9.0}
+OLDER_GEMMA |= {"layer_types": None, "sliding_window_pattern": 2}
 
 
 @pytest.fixture
@@ -57,6 +60,15 @@ def assert_same_logits_there_and_back(folder, target):
         slow("gemma2", rope("proportional", factor=2.0) | {"partial_rotary_factor": 0.5}),
         slow("llama", rope("default", factor=4.0, partial_rotary_factor=0.5) | {"rope_interleaved": True}),
         slow("qwen3", rope("default") | {"partial_rotary_factor": 0.5, "hidden_act": "gelu_python"}),
+        slow("gemma3_text", OLDER_GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        slow("gemma3_text", OLDER_GEMMA | {"rope_scaling": {"type": "linear", "factor": 8.0}}),
+        slow("gemma3_text", {"attn_logit_softcapping": 0.5}),
+        slow("olmo3", {"rope_parameters": None, "rope_theta": 50.0}),
+        slow(
+            "phi3", {"rope_parameters": None, "rope_scaling": {"type": "yarn", **PER_PAIR}, "partial_rotary_factor": 1}
+        ),
+        slow("phi3", {"rope_parameters": None, "partial_rotary_factor": 0.5, "resid_pdrop": 0.1}),
+        slow("smollm3", {"no_rope_layers": [0, 1, 1], "layer_types": None}),
         slow("llama", {"attention_dropout": 0.1, "hidden_act": "gelu_fast", "initializer_range": 0.0}),
     ],
     ids=str,
@@ -82,10 +94,12 @@ def test_a_model_saved_without_its_head_or_under_another_name(saved, tmp_path):
     np.testing.assert_equal(loaded, expected)
 
 
-@pytest.mark.parametrize("family", families.SETTINGS)
+@pytest.mark.parametrize("family", sweep(families.SETTINGS, default=["llama", "gemma2", "phi3", "olmo3"]))
 def test_a_round_trip_keeps_every_entry_and_file(family, copy_of, tmp_path):
     folder, stray = copy_of(family), {"rope_type": "yarn", "factor": 2.0, "attn_factor": 0.8}
     stray["original_max_position_embeddings"] = 32
+    if family == "phi3":
+        stray |= {"rope_type": "longrope", "short_factor": [1, 2, 3], "long_factor": [2, 4, 7]}
     edit_config(folder, rope_scaling=stray, original_max_position_embeddings=32, attention_dropout=0.1, own=["é"])
     edit_config(
         folder, **{"gemma2": {"hidden_act": "gelu_pytorch_tanh"}, "llama": {"sliding_window": 9}}.get(family, {})
