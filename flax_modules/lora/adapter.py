@@ -44,6 +44,9 @@ class Form:
     alpha: float
     count: int | None = None
 
+    def scaled(self, b: jax.Array) -> jax.Array:
+        return b if self.alpha == self.rank else b.astype(jnp.float32) * (self.alpha / self.rank)
+
 
 class Adapter(NamedTuple):
     form: Form
@@ -138,9 +141,7 @@ class Adaptable(Layer):
         if form is None or (form.count is not None and ids is None):
             return None
         a, b = self._factors()
-        if form.alpha != form.rank:
-            b = b.astype(jnp.float32) * (form.alpha / form.rank)
-        pairs = zip((a, b), self._adapter_storages(form), strict=True)
+        pairs = zip((a, form.scaled(b)), self._adapter_storages(form), strict=True)
         a_operand, b_operand = (region.weight(value, storage.split, storage.padded_shape) for value, storage in pairs)
         if ids is None:
             return Lora(a_operand, b_operand, None)

@@ -15,6 +15,7 @@ from flax_modules.layers.linear import Linear
 from flax_modules.layers.parameters import Layer
 from flax_modules.lora import base_weights
 from flax_modules.lora.adapter import Adaptable, Adapter, Form, LoraWeights, checked_form
+from flax_modules.lora.stock import StockLinear, takes_adapter
 
 type Source = str | os.PathLike | Mapping[str, LoraWeights]
 """A folder in PEFT's format, or what `export_lora` returns."""
@@ -34,7 +35,8 @@ def add_lora(
     Args:
       alpha: An adapter's product is scaled by `alpha / rank`. By default, `rank`.
       targets: The last parts of the layers' dotted names, such as "q_proj" or "0.mlp.up_proj". By default every
-        `Linear`, those of the MLPs included, but no `LMHead`.
+        `Linear`, those of the MLPs included, but no `LMHead`. Flax's own `nnx.Linear`s are chosen where a target, or
+        the default, finds no layer of `flax_modules`.
     """
     form, layers = checked_form("", rank, alpha), _targeted(_layers(model), targets)
     for name, layer in layers.items():
@@ -117,6 +119,11 @@ def stack_lora(model: nnx.Module, sources: Sequence[Source], *, param_dtype: DTy
     loaded = [each.adapters for each in contents]
     for name, layer in layers.items():
         if any(name in weights for weights in loaded):
+            if isinstance(layer, StockLinear):
+                raise ValueError(
+                    f"{_shown(name)} is an nnx.Linear, whose call takes no adapter_ids to choose from a stack; call "
+                    "load_lora, or use flax_modules.Linear."
+                )
             a, b = _stacked([weights.get(name) for weights in loaded])
             computed = layer.dtype or layer.param_dtype
             dtype = param_dtype or computed
@@ -143,28 +150,39 @@ def _layers(model: nnx.Module) -> dict[str, Adaptable]:
         raise TypeError(f"model is a {type(model).__name__}; pass an nnx.Module.")
     weights = model._weights() if isinstance(model, Layer) else {}
     stored = {id(param): key.rpartition(".")[0] for key, (param, _) in weights.items()}
-    layers = {}
+    layers: dict[str, Adaptable] = {}
     for path, layer in nnx.iter_modules(model):
         if isinstance(layer, Adaptable):
             name = stored.get(id(getattr(layer, "kernel", None)))
             # Layers that share a kernel would share this name too.
             layers[name if name and name.endswith(_dotted(path)) else _dotted(path)] = layer
+        elif takes_adapter(layer):
+            layers[_dotted(path)] = StockLinear(layer)
     return layers
 
 
 def _targeted(layers: dict[str, Adaptable], targets: str | Iterable[str] | None) -> dict[str, Adaptable]:
     if not layers:
-        raise ValueError("model holds no Linear, MLP, GatedMLP or LMHead of flax_modules; only those take adapters.")
+        raise ValueError(
+            "model holds no Linear, MLP, GatedMLP or LMHead of flax_modules, and no plain nnx.Linear; only those take "
+            "adapters."
+        )
     if targets is None:
+        layers = _ours_if_any(layers)
         return {name: layer for name, layer in layers.items() if isinstance(layer, Linear)} or layers
     chosen: dict[str, Adaptable] = {}
     for target in [targets] if isinstance(targets, str) else targets:
         if not (found := {name: layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")}):
             raise ValueError(f"targets holds {target!r}, which ends no layer's name. {_choices(layers)}")
-        chosen |= found
+        chosen |= _ours_if_any(found)
     if not chosen:
         raise ValueError("targets is empty; name a layer, or pass None for every Linear.")
     return {name: layer for name, layer in layers.items() if name in chosen}
+
+
+def _ours_if_any(layers: dict[str, Adaptable]) -> dict[str, Adaptable]:
+    """In a model that mixes the two, programs and their checkpoints rely on Flax's layers being passed over."""
+    return {name: layer for name, layer in layers.items() if not isinstance(layer, StockLinear)} or layers
 
 
 def _adapted(model: nnx.Module) -> dict[str, Adaptable]:
