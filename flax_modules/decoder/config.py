@@ -19,8 +19,8 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "sliding_window")
 _EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step")
-_OPTIONAL_NUMBERS = ("query_pre_attn_scalar", "attn_logit_softcapping", "final_logit_softcapping", *MULTIPLIERS)
-_OPTIONAL_NUMBERS += ("rope_local_base_freq", "partial_rotary_factor")
+_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+_OPTIONAL_NUMBERS = ("query_pre_attn_scalar", "rope_local_base_freq", "partial_rotary_factor", *_CAPS, *MULTIPLIERS)
 
 type Rope = Literal["global", "local"]
 

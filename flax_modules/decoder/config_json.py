@@ -135,7 +135,7 @@ def _is_mxfp4(quantization: object, family: Family) -> bool:
 def _layer_types(entries: Mapping[str, Any], family: Family) -> list[str] | None:
     layers = range(entries["num_hidden_layers"])
     if period := family.full_attention_period:
-        if family.period_entry in entries:
+        if family.period_entry and family.period_entry in entries:
             period = arguments.positive(family.period_entry, entries[family.period_entry])
         return [SLIDING if (index + 1) % period else FULL for index in layers]
     if not family.has_window_switch:

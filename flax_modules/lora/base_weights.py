@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from flax_modules.checkpoints import model_folder, processes, publish
+from flax_modules.checkpoints import model_folder, packed_tensors, processes, publish
 from flax_modules.checkpoints.files import CONFIG, FLOATS, read_json
 from flax_modules.checkpoints.model_folder import EMBEDDING, HEAD, Tensor
 from flax_modules.checkpoints.peft_folder import Contents
 from flax_modules.checkpoints.sources import Folder
 from flax_modules.layers import parameters
 from flax_modules.layers.parameters import Layer, Weights
-from flax_modules.lora.adapter import Adaptable, LoraWeights
+from flax_modules.lora.adapter import LoraWeights
 
 # Only a model whose weights an adapter has replaced has this attribute.
 _RECORD = "_weights_from_adapter"
@@ -37,7 +37,8 @@ def has_tied_head(model: nnx.Module) -> bool:
 
 def require_comparable(model: nnx.Module, weights: Mapping[str, np.ndarray]) -> None:
     slots = _stored_slots(model) if weights else {}
-    if any(not isinstance(slots[name][0].get_value(), jax.Array | np.ndarray) for name in weights if name in slots):
+    values = (parameters.variable_of(slots[name][0]).get_value() for name in weights if name in slots)
+    if not all(isinstance(value, jax.Array | np.ndarray) for value in values):
         raise ValueError("The folder holds weights of the base model to compare with; call load_weights first.")
     for name, weight in weights.items():
         if name not in slots:
@@ -80,10 +81,8 @@ def replace(model: nnx.Module, names: Collection[str], contents: Contents) -> No
     earlier = getattr(model, _RECORD, None)
     if not names and earlier is None:
         return
-    slots = _stored_slots(model)
-    values = {name: parameters._stored_value(name, contents.weights[name], *slots[name]) for name in names}
-    for name, value in values.items():
-        slots[name][0].set_value(value)
+    for param, value in list(parameters.new_values(_stored_slots(model), names, contents.weights.__getitem__)):
+        param.set_value(value)
     every = sorted({*names, *(earlier.changed if earlier else ())})
     setattr(model, _RECORD, _Record(tuple(contents.weights), tuple(every), json.dumps(contents.settings)))
 
@@ -101,7 +100,7 @@ def with_replaced(model: nnx.Module, adapters: dict[str, LoraWeights]) -> Conten
     return Contents(adapters, {name: _whole(slots, name) for name in record.stored}, json.loads(record.settings_json))
 
 
-def require_base_of(layers: Mapping[str, Adaptable], folder: pathlib.Path) -> None:
+def require_base_of(kernels: Weights, packing: packed_tensors.Packing, folder: pathlib.Path) -> None:
     """transformers applies an adapter to the model beside it, so that must be its base. Every process must call it."""
     tensors: dict[str, Tensor] = {}
     with contextlib.ExitStack() as stack:
@@ -110,8 +109,9 @@ def require_base_of(layers: Mapping[str, Adaptable], folder: pathlib.Path) -> No
                 # A config.json without safetensors may be another program's.
                 with publish.reading(folder / CONFIG), contextlib.suppress(FileNotFoundError):
                     tensors = model_folder.open_tensors(Folder(folder), read_json(folder / CONFIG), stack)
-        for name, layer in layers.items() if processes.gathered(bool(tensors))[0] else ():
-            own, stored = _whole(layer._weights(), "weight"), tensors.get(f"{name}.weight")
+                tensors = packed_tensors.unpacked(tensors, packing)
+        for name in kernels if processes.gathered(bool(tensors))[0] else ():
+            own, stored = _whole(kernels, name), tensors.get(f"{name}.weight")
             with processes.together():
                 if stored and stored.dtype in FLOATS and own.dtype != np.uint8 and not _same_values(own, stored.read()):
                     raise ValueError(

@@ -10,11 +10,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from flax_modules.checkpoints import peft_folder, processes
+from flax_modules.checkpoints import packed_tensors, peft_folder, processes
 from flax_modules.layers.linear import Linear
 from flax_modules.layers.parameters import Layer
 from flax_modules.lora import base_weights
 from flax_modules.lora.adapter import Adaptable, Adapter, Form, LoraWeights, checked_form
+from flax_modules.lora.stacking import Loops, joined
 from flax_modules.lora.stock import StockLinear, takes_adapter
 
 type Source = str | os.PathLike | Mapping[str, LoraWeights]
@@ -38,13 +39,14 @@ def add_lora(
         `Linear`, those of the MLPs included, but no `LMHead`. Flax's own `nnx.Linear`s are chosen where a target, or
         the default, finds no layer of `flax_modules`.
     """
-    form, layers = checked_form("", rank, alpha), _targeted(_layers(model), targets)
+    form, loops = checked_form("", rank, alpha), Loops(model, layers := _layers(model))
+    layers = loops.by_module(chosen := _targeted(loops.by_layer(layers), targets))
     for name, layer in layers.items():
         if layer._lora is not None:
             raise ValueError(f"{_shown(name)} has an adapter already; call merge_lora or remove_lora first.")
     adapters = {name: layer._new_adapter(form, rngs.params(), param_dtype) for name, layer in layers.items()}
     _replace_adapters(layers, adapters)
-    return list(layers)
+    return list(chosen)
 
 
 def remove_lora(model: nnx.Module) -> None:
@@ -70,15 +72,17 @@ def merge_lora(model: nnx.Module) -> None:
 
 def export_lora(model: nnx.Module) -> dict[str, LoraWeights]:
     """The adapters by layer name, as whole NumPy arrays. Every process must call it."""
-    return {name: layer._exported_adapter() for name, layer in _adapted(model).items()}
+    layers = _adapted(model)
+    return Loops(model, layers).unstacked({name: layer._exported_adapter() for name, layer in layers.items()})
 
 
 def save_lora(model: nnx.Module, folder: str | os.PathLike, *, base_model: str | os.PathLike | None = None) -> None:
     """Writes the adapters as a folder that PEFT loads. `base_model` is recorded in it. Every process must call it."""
-    folder, contents = pathlib.Path(folder).expanduser(), base_weights.with_replaced(model, export_lora(model))
-    base_weights.require_base_of(_adapted(model), folder)
+    folder, packing, loops = pathlib.Path(folder).expanduser(), _packing(model), Loops(model, _layers(model))
+    contents = base_weights.with_replaced(model, packed_tensors.packed_adapters(export_lora(model), packing))
+    base_weights.require_base_of(loops.kernels(_adapted(model)), packing, folder)
     others = [_dotted(path) for path, module in nnx.iter_modules(model) if not isinstance(module, Adaptable)]
-    peft_folder.write(folder, contents, [*_layers(model), *others], base_model)
+    peft_folder.write(folder, contents, [*loops.by_layer(_layers(model)), *packing, *others], base_model)
 
 
 def load_lora(model: nnx.Module, source: Source, *, param_dtype: DTypeLike = jnp.float32) -> None:
@@ -124,7 +128,7 @@ def stack_lora(model: nnx.Module, sources: Sequence[Source], *, param_dtype: DTy
                     f"{_shown(name)} is an nnx.Linear, whose call takes no adapter_ids to choose from a stack; call "
                     "load_lora, or use flax_modules.Linear."
                 )
-            a, b = _stacked([weights.get(name) for weights in loaded])
+            a, b, _ = joined([weights.get(name) for weights in loaded])
             computed = layer.dtype or layer.param_dtype
             dtype = param_dtype or computed
             narrowest = min(dtype, computed, key=lambda each: float(jnp.finfo(each).max))
@@ -204,8 +208,12 @@ def _read(model: nnx.Module, layers: dict[str, Adaptable], source: Source) -> pe
     """What `source` holds, its adapters checked against `layers`."""
     contents = peft_folder.Contents(dict(source), {}, {}) if isinstance(source, Mapping) else peft_folder.read(source)
     base_weights.require_comparable(model, contents.weights)
-    checked = {}
+    loops = Loops(model, layers)
+    layers, checked = loops.by_layer(layers), {}
     for name, weights in contents.adapters.items():
+        if not (isinstance(weights, tuple) and len(weights) == 3):
+            raise TypeError(f"The adapter of {_shown(name)} is a {type(weights).__name__}; pass LoraWeights.")
+    for name, weights in packed_tensors.unpacked_adapters(contents.adapters, _packing(model)).items():
         if name == "lm_head" and base_weights.has_tied_head(model):
             raise ValueError(
                 "The adapter is for lm_head, but this model's head is tied to its embedding, and a tied head takes no "
@@ -213,10 +221,9 @@ def _read(model: nnx.Module, layers: dict[str, Adaptable], source: Source) -> pe
             )
         if name not in layers:
             raise ValueError(f"The adapter is for {name!r}, which is no layer of model. {_choices(layers)}")
-        if not (isinstance(weights, tuple) and len(weights) == 3):
-            raise TypeError(f"The adapter of {_shown(name)} is a {type(weights).__name__}; pass LoraWeights.")
         a, b, layer = np.asarray(weights[0]), np.asarray(weights[1]), layers[name]
-        leading, (features_in, features_out) = layer._base_weight().shape[:-2], layer._kernel_storage.shape
+        leading = () if loops.holds(name) else layer._base_weight().shape[:-2]
+        features_in, features_out = layer._kernel_storage.shape
         rank = a.shape[-2] if a.ndim > 1 else 1
         expected = (*leading, rank, features_in), (*leading, features_out, rank)
         if (a.shape, b.shape) != expected:
@@ -227,19 +234,11 @@ def _read(model: nnx.Module, layers: dict[str, Adaptable], source: Source) -> pe
         if not (jnp.issubdtype(a.dtype, jnp.floating) and jnp.issubdtype(b.dtype, jnp.floating)):
             raise TypeError(f"The adapter of {_shown(name)} is {a.dtype} and {b.dtype}; pass floating-point values.")
         checked[name] = LoraWeights(a, b, checked_form("", rank, weights[2]).alpha)
-    return contents._replace(adapters=checked)
+    return contents._replace(adapters=loops.stacked(checked))
 
 
-def _stacked(adapters: list[LoraWeights | None]) -> tuple[np.ndarray, np.ndarray]:
-    """Zeros stand for absent adapters and ranks, and each scale goes into its `b`."""
-    present = {index: adapter for index, adapter in enumerate(adapters) if adapter is not None}
-    widest = max(present.values(), key=lambda adapter: adapter.a.shape[-2])
-    a, b = (np.zeros((*m.shape[:-2], len(adapters), *m.shape[-2:]), np.float32) for m in (widest.a, widest.b))
-    for index, adapter in present.items():
-        rank = adapter.a.shape[-2]
-        a[..., index, :rank, :] = adapter.a
-        b[..., index, :, :rank] = adapter.b.astype(np.float32) * (adapter.alpha / rank)
-    return a, b
+def _packing(model: nnx.Module) -> packed_tensors.Packing:
+    return model._packing() if isinstance(model, Layer) else {}
 
 
 def _replace_adapters(layers: dict[str, Adaptable], adapters: dict[str, Adapter]) -> None:
