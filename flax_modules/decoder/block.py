@@ -82,8 +82,8 @@ def times(x: jax.Array, factor: float) -> jax.Array:
 
 def _add(x: jax.Array, product: jax.Array, multiplier: float) -> jax.Array:
     """XLA makes this sum in the product's epilogue. Unless both are matrices, it copies `x` for that."""
-    product = product.reshape(-1, x.shape[-1])
-    total = x.reshape(-1, x.shape[-1]) + times(product, multiplier)
+    width = x.shape[-1]
+    total = x.reshape(-1, width) + times(product.reshape(-1, width), multiplier)
     return total.reshape(x.shape, out_sharding=jax.typeof(x).sharding)
 
 
