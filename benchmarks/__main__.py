@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("patterns", nargs="*", metavar="PATTERN", help="a family or family/glob (default: all)")
     parser.add_argument("--list", action="store_true", help="list the cases and stop")
-    parser.add_argument("--report", action="store_true", help="only redraw the docs' tables and plot from the results")
+    parser.add_argument("--report", action="store_true", help="only redraw the docs' tables and plots from the results")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="leave out the PyTorch peers")
     parser.add_argument("--smoke", action="store_true", help="small sizes that run on a CPU; the times mean nothing")
     parser.add_argument(

@@ -75,7 +75,7 @@ class Case:
       target_ms: The most time that "ours" should take on an H100.
       target_scratch_mib: The most scratch memory that "ours" should take.
       rivals: Contenders so close to "ours" that they need windows as long as those of a target.
-      headline: Whether the case belongs in the README's plot.
+      headline: Whether the case belongs in the plot of ops.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""Draws the headline cases: time over the floor beside scratch memory."""
+"""Draws the results: the headline ops over their floors, and whole steps beside the fastest peer."""
 
 import pathlib
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ _COLOURS = {
     "Liger": "#4c9f8b",
     LIGER_AT_ITS_BEST: "#a3d1c5",
 }
+_PEER_COLOUR = "#8f9aa8"
 _PANELS = {
     "over_floor": ("Time over the hardware floor (lower is better)", "{:.2f}"),
     "scratch_mib": ("Scratch memory in MiB (lower is better)", "{:.0f}"),
@@ -47,6 +48,29 @@ def draw(records: Mapping[str, Record], path: pathlib.Path) -> None:
         Patch(color=colour, label=label.replace(OURS, "pallas-kernels").replace("`", ""))
         for label, colour in _COLOURS.items()
     ]
-    devices = ", ".join(dict.fromkeys(record["environment"]["device"] for record in records.values()))
-    figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False, title=devices)
+    figure.legend(handles=key, loc="outside upper center", ncols=len(key), frameon=False, title=_devices(records))
     figure.savefig(path, dpi=130)
+
+
+def draw_steps(records: Mapping[str, Record], path: pathlib.Path) -> None:
+    figure = Figure(figsize=(9, 0.8 + 0.62 * len(records)), layout="constrained")
+    axes = figure.subplots()
+    for row, record in enumerate(records.values()):
+        times = {label: entry["ms"] for label, entry in record["contenders"].items() if entry["status"] == "ok"}
+        peers = sorted((label for label in times if not label.startswith(OURS)), key=times.__getitem__)
+        for slot, label in enumerate([OURS] * (OURS in times) + peers[:1]):
+            bar = axes.barh(row + 0.38 * slot - 0.19, times[label], 0.35, color=_COLOURS.get(label, _PEER_COLOUR))
+            axes.bar_label(bar, [f"{times[label]:.0f} ms, {label.replace(OURS, 'pallas-kernels')}"], padding=4)
+    titles = [f"{record['title']}\n{record['shape']}" for record in records.values()]
+    axes.set_yticks(range(len(records)), titles, parse_math=False)
+    axes.set_title(f"Forward and backward on one {_devices(records)}, beside the fastest peer", fontsize=10)
+    axes.set_xticks([])
+    axes.margins(x=0.4)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.invert_yaxis()
+    figure.savefig(path, dpi=130)
+
+
+def _devices(records: Mapping[str, Record]) -> str:
+    return ", ".join(dict.fromkeys(record["environment"]["device"] for record in records.values()))

@@ -1,4 +1,4 @@
-"""Renders results as the tables of docs/performance.md and the README's plot."""
+"""Renders results as the tables and plots of docs/performance.md and the README."""
 
 import importlib.util
 import pathlib
@@ -13,8 +13,8 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[pathlib.Path]:
-    """Replaces each family's table, between `<!-- table: FAMILY -->` and `<!-- end -->`, and redraws the plot."""
-    page, picture = docs / "performance.md", docs / "performance.png"
+    """Replaces each family's table, between `<!-- table: FAMILY -->` and `<!-- end -->`, and redraws the plots."""
+    page = docs / "performance.md"
     families: dict[str, list[Record]] = {}
     for key, record in records.items():
         families.setdefault(key.partition("/")[0], []).append(record)
@@ -31,12 +31,17 @@ def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[path
     headlines = {
         key: record for key, record in records.items() if record["headline"] and "ms" in (record["floor"] or {})
     }
-    if not headlines or not importlib.util.find_spec("matplotlib"):
+    if not importlib.util.find_spec("matplotlib"):
         return [page]
     from benchmarks import plot
 
-    plot.draw(headlines, picture)
-    return [page, picture]
+    steps = {key: record for key, record in records.items() if key.startswith("model/")}
+    written = [page]
+    for name, draw, shown in (("performance.png", plot.draw, headlines), ("steps.png", plot.draw_steps, steps)):
+        if shown:
+            draw(shown, docs / name)
+            written.append(docs / name)
+    return written
 
 
 def table(records: Sequence[Record]) -> str:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 
 from benchmarks import report
@@ -61,3 +63,14 @@ def test_writing_replaces_only_the_measured_tables(tmp_path):
     block = f"{report.table([RECORD])}\n<!-- end -->\n"
     assert page.read_text() == f"Intro.\n<!-- table: toy -->\n{block}{others}\n## new\n\n<!-- table: new -->\n{block}"
     assert (tmp_path / "performance.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_plot_of_steps_shows_the_fastest_peer_that_is_right(tmp_path):
+    figures = pytest.importorskip("matplotlib.figure")
+    (tmp_path / "performance.md").write_text("")
+    contenders = RECORD["contenders"] | {"ours, tiled": entry(9, 1), "slower": entry(20, 1)}
+    with mock.patch.object(figures.Figure, "savefig", autospec=True) as save:
+        report.write({"model/one": RECORD | {"contenders": contenders, "headline": False}}, tmp_path)
+    figure, path = save.call_args.args
+    assert [text.get_text() for text in figure.axes[0].texts] == ["12 ms, pallas-kernels", "11 ms, plain XLA"]
+    assert path == tmp_path / "steps.png"
