@@ -4,9 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
+import jax
+
 from benchmarks.case import OURS, Case, Jax, Torch
 from benchmarks.model import steps
-from flax_modules import DecoderConfig
+from flax_modules import Decoder, DecoderConfig
 
 _PLAIN = "plain JAX"
 
@@ -17,15 +19,30 @@ def cases(small: bool) -> list[Case]:
             name, title, *((steps.shrunk(config), 2, 16) if small else (config, batch, length)), **settings
         )
 
-    dense = case("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, target=1 / 1.08, target_scratch_mib=16500)
+    dense = case("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096)
+    goals: dict[str, Any] = {"floor": _PLAIN, "reference": _PLAIN, "target": 1 / 1.08, "target_scratch_mib": 16500}
     llama = steps.shrunk(steps.LLAMA_1B) if small else steps.LLAMA_1B
     others = {"ours, tiled MLP": Jax(steps.ours(llama, tiled_mlp=True)), _PLAIN: Jax(steps.plain_jax(llama))}
     packed: dict[str, Any] = {"packed": True, "target_ms": 220, "target_scratch_mib": 15600}
     return [
-        dataclasses.replace(dense, contenders={**dense.contenders, **others}, floor=_PLAIN, reference=_PLAIN),
+        dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
         case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
+        _in_a_loop(dense, llama),
     ]
+
+
+def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
+    looped = Jax(jax.value_and_grad(Decoder.loss), arrange=functools.partial(steps.as_one_loop, config))
+    return dataclasses.replace(
+        dense,
+        name="llama-1b-loop",
+        title=f"{dense.title}, `scan_layers=True`",
+        contenders={OURS: looped, "ours, unrolled": dense.contenders[OURS]},
+        reference="ours, unrolled",
+        # The loss and the gradients before and after the layers, which have one shape in both.
+        sample=lambda leaves: [leaves[0], leaves[1][:256], leaves[-1]],
+    )
 
 
 def step_case(

@@ -86,6 +86,18 @@ def ours(config: DecoderConfig, *, packed: bool = False, **options: Any) -> Step
     return lambda weights, padded, ids: jax.value_and_grad(loss)(weights | {EMBEDDING: padded}, ids)
 
 
+def as_one_loop(config: DecoderConfig, weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[Any, jax.Array]:
+    """The arguments of `Decoder.loss` with `scan_layers=True`, for a model whose layers are all alike."""
+
+    def leaf(name: str) -> jax.Array:
+        if ".layers.0." not in name:
+            return padded if name == EMBEDDING else weights[name]
+        return jnp.stack([weights[name.replace(".0.", f".{index}.")] for index in range(config.num_hidden_layers)])
+
+    abstract = _abstract(config, scan_layers=True)
+    return jax.tree.unflatten(jax.tree.structure(abstract), map(leaf, _by_name(abstract))), ids
+
+
 def plain_jax(config: DecoderConfig, *, remat: bool = False) -> Step:
     loss = functools.partial(plain.loss, config, remat=remat)
     return lambda weights, padded, ids: jax.value_and_grad(loss)(weights, ids)
@@ -96,7 +108,6 @@ def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple
 
 
 def transformers_with_liger(config: DecoderConfig, *, packed: bool = False) -> Step:
-    import torch
     from liger_kernel import transformers as liger
 
     family = config.model_type
@@ -107,6 +118,19 @@ def transformers_with_liger(config: DecoderConfig, *, packed: bool = False) -> S
     model = empty_transformers_model(config, "flex_attention" if packed or config.attn_logit_softcapping else "sdpa")
     # Liger replaces them for the whole process, in which other cases time the stock ones.
     vars(modeling).update(stock_layers)
+    return _transformers_step(model, packed)
+
+
+def transformers_with_ours(config: DecoderConfig, **options: Any) -> Step:
+    """`options` are those of `patch_model`."""
+    import interop
+
+    interop.patch_model(model := empty_transformers_model(config), **options)
+    return _transformers_step(model, packed=False)
+
+
+def _transformers_step(model: Any, packed: bool) -> Step:
+    import torch
 
     @functools.cache
     def positions_like(shape: tuple[int, int], device: Any) -> Any:
