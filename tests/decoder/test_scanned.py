@@ -6,6 +6,8 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
 from flax import nnx
@@ -156,3 +158,28 @@ def test_the_program_does_not_grow_with_depth():
         return loss_and_gradients.lower(model, *families.batch()).as_text().count("\n")
 
     assert lines(40) == lines(4)
+
+
+@pytest.mark.exhaustive
+def test_training_packed_rows_in_fp8_and_restoring_the_state(tmp_path):
+    config = DecoderConfig(**SIZES, num_hidden_layers=2, model_type="granite", residual_multiplier=0.22)
+    ids, segment_ids = families.batch()[0], np.arange(48).reshape(4, 12) // 5
+
+    def build():
+        return Decoder(config, scan_layers=True, fp8="always", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(lambda model: model.loss(ids, segment_ids=segment_ids))(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    with on_mesh((2, 2), names=("fsdp", "model")), ocp.StandardCheckpointer() as checkpointer:
+        model, restored = build(), nnx.eval_shape(build)
+        optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.Param)
+        losses = [float(step(model, optimizer)) for _ in range(10)]
+        checkpointer.save(tmp_path / "state", nnx.state(model))
+        checkpointer.wait_until_finished()
+        nnx.update(restored, checkpointer.restore(tmp_path / "state", nnx.state(build())))
+    assert losses[-1] < losses[0] - 0.5
+    np.testing.assert_equal(restored.export_weights(), model.export_weights())

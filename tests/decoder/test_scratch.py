@@ -4,18 +4,24 @@ import dataclasses
 import re
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import nnx
 
 from benchmarks.model import steps
+from flax_modules import Decoder
 from tests.support import offline
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering]
+
+OPTIONS = steps.CUBLAS_ONLY | {"xla_gpu_autotune_level": 0}
 
 
 def compile_step(config, batch, length, **options):
     shapes = jax.eval_shape(lambda: steps.inputs(config, batch, length, jax.random.key(0)))
     step = steps.ours(config, implementation="mosaic", **options)
-    return offline.compile_offline(step, *shapes, compiler_options=steps.CUBLAS_ONLY | {"xla_gpu_autotune_level": 0})
+    return offline.compile_offline(step, *shapes, compiler_options=OPTIONS)
 
 
 @pytest.mark.parametrize(("tiled", "limit_mib"), [(False, 16500), (True, 9000)])
@@ -36,3 +42,21 @@ def test_rematerialised_blocks_do_not_outlive_their_backward_pass():
     config, length = dataclasses.replace(steps.LLAMA_1B, num_hidden_layers=8), 69632
     build = compile_step(config, 1, length, tiled_mlp=True, remat=True)
     assert build.scratch_mib < 24 * length * config.hidden_size * 2 / 2**20
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "phi3", "head_dim": 128, "partial_rotary_factor": 0.75, "sliding_window": 100},
+        {"model_type": "olmo2", "head_dim": 96},
+    ],
+    ids=str,
+)
+def test_a_loop_of_other_families_compiles_on_the_kernels(settings, choices):
+    config = dataclasses.replace(steps.LLAMA_1B, vocab_size=4096, num_hidden_layers=3, **settings)
+    options = {"param_dtype": jnp.bfloat16, "scan_layers": True, "implementation": "mosaic"}
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (model, np.ones((2, 512), "i4")))
+    offline.compile_offline(jax.grad(Decoder.loss), *shapes, compiler_options=OPTIONS).assert_kernels_are_healthy()
+    assert {op for op, choice in choices() if choice != "mosaic"} == {"rope_tables"}
