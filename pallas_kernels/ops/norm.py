@@ -20,6 +20,7 @@ from pallas_kernels.ops import checks
 from pallas_kernels.ops.precision import common_dtype
 from pallas_kernels.ops.wanted import Wanted, unless_zero, values_of
 from pallas_kernels.sharding import run_on_shards
+from pallas_kernels.sharding.call import Axes
 from pallas_kernels.varying import vary_together
 
 CastingMode = Literal["llama", "gemma", "none"]
@@ -56,7 +57,16 @@ def rms_norm(
     x = checks.float_array("x", x)
     operands = x, _checked_weight(weight, x)
     rule = "... h, h -> ... h"
-    return run_on_shards("rms_norm", _local, rule, *operands, whole="h", options=options, implementation=implementation)
+    return run_on_shards(
+        "rms_norm",
+        _local,
+        rule,
+        *operands,
+        **_features(implementation),
+        keeps="...",
+        options=options,
+        implementation=implementation,
+    )
 
 
 def add_rms_norm(
@@ -89,12 +99,17 @@ def add_rms_norm(
         _local,
         rule,
         *operands,
-        whole="h",
-        keeps="" if residual is None else "... h",
+        **_features(implementation),
+        keeps="..." if residual is None else "..., ... h",
         options=options,
         with_sum=True,
         implementation=implementation,
     )
+
+
+def _features(implementation: Implementation | None) -> dict[str, Any]:
+    """How the planner treats the last axis. The kernel needs whole rows, so asking for it gathers them."""
+    return {"whole": "h"} if implementation == "mosaic" else {"hidden": "h", "named": {"h": "feature_axes"}}
 
 
 def _options(eps: float, offset: float, casting_mode: CastingMode) -> NormOptions:
@@ -126,77 +141,94 @@ def _local(
     *,
     options: NormOptions,
     with_sum: bool = False,
+    feature_axes: Axes | None = None,
     implementation: Implementation | None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
+    axes = tuple(axis for axis in feature_axes or () if lax.axis_size(axis) > 1)
+    split = f"mesh axes {axes} split the rows, which the kernel would have to gather" if axes else None
     op, obstacle = "add_rms_norm" if with_sum else "rms_norm", kernels.obstacle(x.shape)
-    chosen = dispatch.choose(op, implementation, x, obstacle=obstacle)
-    normed, total = _norm(options, chosen if x.size else "xla", *vary_together((x, residual, weight)))
+    chosen = dispatch.choose(op, implementation, x, obstacle=obstacle, xla_wins=split)
+    normed, total = _norm(options, chosen if x.size else "xla", axes, *vary_together((x, residual, weight)))
     return (normed, total) if with_sum else normed
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _norm(
     options: NormOptions,
     implementation: Implementation,
+    axes: Axes,
     x: jax.Array,
     residual: jax.Array | None,
     weight: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """(normed, sum). Without a residual the sum is `x` itself, which `jit` would copy in an eager call."""
-    normed, *total = _values(options, implementation, x, residual, weight)
+    (normed, *total), _ = _values(options, implementation, axes, x, residual, weight)
     return normed, total[0] if total else x
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _values(
     options: NormOptions,
     implementation: Implementation,
+    axes: Axes,
     x: jax.Array,
     residual: jax.Array | None,
     weight: jax.Array | None,
-) -> tuple[jax.Array, ...]:
-    """(normed,), or with a residual (normed, sum)."""
+) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
+    """(normed,), or with a residual (normed, sum); and each row's factor, if mesh `axes` split the rows."""
     if implementation == "mosaic":
         run = merging_vmap(lambda addends, weight: kernels.forward(addends, weight, **vars(options)))
-        return tuple(result.reshape(x.shape) for result in run(_as_matrices(x, residual), weight))
+        return tuple(result.reshape(x.shape) for result in run(_as_matrices(x, residual), weight)), None
     values = x.astype(jnp.float32)
     if residual is not None:
         values = _rounded(values + residual.astype(jnp.float32), x.dtype)
-    factor = _inverse_rms(values, options.eps)
+    factor = _inverse_rms(values, options.eps, axes)
     normed = values * (_rounded(factor, x.dtype) if options.casting_mode == "none" else factor)
     if weight is not None:
         scale = _scale(weight, options.offset, x.ndim)
         normed = normed if options.casting_mode == "gemma" else _rounded(normed, x.dtype)
         normed *= _rounded(scale, x.dtype) if options.casting_mode == "none" else scale
-    return (normed.astype(x.dtype),) if residual is None else (normed.astype(x.dtype), values.astype(x.dtype))
+    results = (normed,) if residual is None else (normed, values)
+    return tuple(result.astype(x.dtype) for result in results), factor[..., 0] if axes else None
 
 
-def _forward(options: NormOptions, implementation: Implementation, *primals: CustomVJPPrimal | None) -> tuple:
+def _forward(
+    options: NormOptions, implementation: Implementation, axes: Axes, *primals: CustomVJPPrimal | None
+) -> tuple:
     x, residual, weight = values_of(primals)
-    outputs = _norm(options, implementation, x, residual, weight)
-    # The backward pass reads each row anyway, so it finds the row's norm again for free.
-    return outputs, (x if residual is None else outputs[1], weight, Wanted.of(primals))
+    if axes:
+        # Finding the factors again would take another exchange.
+        (normed, *total), factor = _values(options, implementation, axes, x, residual, weight)
+        outputs = normed, total[0] if total else x
+    else:
+        # The backward pass reads each row anyway, so it finds the row's norm again for free.
+        outputs, factor = _norm(options, implementation, axes, x, residual, weight), None
+    return outputs, (factor, x if residual is None else outputs[1], weight, Wanted.of(primals))
 
 
-def _backward(options: NormOptions, implementation: Implementation, residuals: tuple, cotangents: tuple) -> tuple:
-    x, weight, wanted = residuals
+def _backward(
+    options: NormOptions, implementation: Implementation, axes: Axes, residuals: tuple, cotangents: tuple
+) -> tuple:
+    factor, x, weight, wanted = residuals
     dy, dsum = map(unless_zero, cotangents)
     if dy is None or all(dtype is None for dtype in wanted.dtypes):
         return wanted.cast(dsum, dsum, None)
-    dx, dweight = _gradients(options, implementation, wanted.dtypes, x, weight, dy, dsum)
+    dx, dweight = _gradients(options, implementation, axes, wanted.dtypes, x, weight, factor, dy, dsum)
     return wanted.cast(dx, dx, dweight)
 
 
 _norm.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _gradients(
     options: NormOptions,
     implementation: Implementation,
+    axes: Axes,
     dtypes: tuple[DTypeLike | None, ...],
     x: jax.Array,
     weight: jax.Array | None,
+    factor: jax.Array | None,
     dy: jax.Array,
     dsum: jax.Array | None,
 ) -> tuple[jax.Array | None, jax.Array | None]:
@@ -212,11 +244,11 @@ def _gradients(
         dx, dweight = (run if want_dweight else merging_vmap(run))(_as_matrices(x, dy, dsum), weight)
         return None if dx is None else dx.reshape(x.shape), dweight
     values, dy, dx, dweight = x.astype(jnp.float32), dy.astype(jnp.float32), None, None
-    factor = _inverse_rms(values, options.eps)
+    factor = _inverse_rms(values, options.eps, axes) if factor is None else factor[..., None]
     normed = values * factor
     if dx_dtype is not None:
         scaled = dy if weight is None else dy * _scale(weight, options.offset, x.ndim)
-        dx = factor * (scaled - normed * (factor * jnp.mean(scaled * values, axis=-1, keepdims=True)))
+        dx = factor * (scaled - normed * (factor * _row_mean(scaled * values, axes)))
         dx = (dx if dsum is None else dx + dsum.astype(jnp.float32)).astype(dx_dtype)
     if want_dweight:
         seen = normed if options.casting_mode == "gemma" else _rounded(normed, x.dtype)
@@ -228,8 +260,13 @@ def _as_matrices(*arrays: jax.Array | None) -> list[jax.Array]:
     return [array.reshape(-1, array.shape[-1]) for array in arrays if array is not None]
 
 
-def _inverse_rms(values: jax.Array, eps: float) -> jax.Array:
-    return lax.rsqrt(jnp.mean(values * values, axis=-1, keepdims=True) + eps)
+def _inverse_rms(values: jax.Array, eps: float, axes: Axes) -> jax.Array:
+    return lax.rsqrt(_row_mean(values * values, axes) + eps)
+
+
+def _row_mean(values: jax.Array, axes: Axes) -> jax.Array:
+    mean = jnp.mean(values, axis=-1, keepdims=True)
+    return lax.pmean(mean, axes) if axes else mean
 
 
 def _scale(weight: jax.Array, offset: float, rank: int) -> jax.Array:

@@ -24,6 +24,7 @@ def run_on_shards(
     whole: str = "",
     summed: str = "",
     keeps: str = "",
+    hidden: str = "",
     named: Mapping[str, str] | None = None,
     follows: Mapping[str, str] | None = None,
     **options: Any,
@@ -40,8 +41,10 @@ def run_on_shards(
       *operands: The main activation first. An absent one is None.
       whole: The dimensions that `local` needs whole. It treats the others' elements independently, except:
       summed: The dimensions that `local` sums over. Where one is split, the shards' results are added.
-      keeps: The dimensions of the arrays, of the first operand's dtype, that `local` computes and saves for its
-        backward pass. On an Auto mesh, what is not declared here is computed again.
+      keeps: The dimensions of the arrays that `local` computes and saves for its backward pass. They have the first
+        operand's dtype, but a number for each token is float32. On an Auto mesh, the rest is computed again.
+      hidden: The dimensions that tensor parallelism may leave split between layers. One that is `whole` is gathered
+        without a warning. Any other is split as the first operand has it, never as a weight does.
       named: Maps a dimension, or "...", to the option that takes the mesh axes that split it. `local` then does
         the collectives for it.
       follows: Maps a dimension to a longer one, whose elements share its own in consecutive groups, as query heads
@@ -53,7 +56,8 @@ def run_on_shards(
         with jax.named_scope(op):
             return warn_if_mesh_is_hidden(op, local(*operands, **options))
     meaning: dict[str, Any] = {"whole": whole, "summed": summed, "keeps": keeps, "named": named, "follows": follows}
-    call = describe(op, local, rule, operands, options, **meaning, open_axes=mesh.explicit_axes + mesh.auto_axes)
+    open_axes = mesh.explicit_axes + mesh.auto_axes
+    call = describe(op, local, rule, operands, options, **meaning, hidden=hidden, open_axes=open_axes)
     _require_varying_types(call, mesh)
     # Under jit, a call made eagerly is one program rather than one for each of its steps.
     try:

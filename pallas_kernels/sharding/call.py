@@ -28,6 +28,7 @@ class Call:
     tokens: Dims
     splittable: frozenset[str]
     summed: frozenset[str]
+    hidden: frozenset[str]
     # The options that tell the local function which mesh axes split these dimensions.
     named: tuple[tuple[str, Dims], ...]
     # Dimensions that may be split only as another is, with that one.
@@ -40,7 +41,8 @@ class Call:
     @property
     def contracted(self) -> frozenset[str]:
         """The dimensions of tensor parallelism: each shard of one sees the same tokens."""
-        return self.summed.union(dict(self.fixed), *(dims for _, dims in self.named)).difference(self.tokens)
+        joined = self.summed.union(dict(self.fixed), *(dims for _, dims in self.named))
+        return joined.difference(self.tokens, self.hidden)
 
     def is_weight(self, index: int) -> bool:
         return index > 0 and set(self.operands[index]).isdisjoint(self.tokens)
@@ -56,6 +58,7 @@ def describe(
     whole: str = "",
     summed: str = "",
     keeps: str = "",
+    hidden: str = "",
     named: Mapping[str, str] | None = None,
     follows: Mapping[str, str] | None = None,
     fixed: Mapping[str, Axes] | None = None,
@@ -100,6 +103,7 @@ def describe(
         tokens=tokens,
         splittable=frozenset(accounted_for - {"_", *whole.split()}),
         summed=frozenset(summed.split()),
+        hidden=frozenset(hidden.split()),
         named=named_dims,
         follows=tuple(follows.items()),
         fixed=tuple((fixed or {}).items()),

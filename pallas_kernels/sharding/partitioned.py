@@ -38,9 +38,9 @@ def _sharding_rule(job: Job, inputs: Inputs[int], outputs: Outputs[int]) -> str:
     call, batch = job.call, tuple(f"mapped{level}" for level in range(job.vmaps))
 
     def factors(array: str, leading: Dims, dims: Dims, rank: int) -> str:
-        # A weight's split of a dimension that stays whole must not spread to the activations.
+        # A weight's split of a hidden dimension, or of one that stays whole, must not spread to the activations.
         activation = array == "operand0" or not array.startswith("operand")
-        shared = call.splittable.union(call.operands[0] if activation else ()) - {"_"}
+        shared = (call.splittable - call.hidden).union(call.operands[0] if activation else ()) - {"_"}
         dims += ("_",) * (rank - len(leading) - len(dims))
         return " ".join([*leading, *(dim if dim in shared else f"{array}_{i}" for i, dim in enumerate(dims))])
 

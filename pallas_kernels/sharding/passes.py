@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from pallas_kernels.sharding.call import Arrays, Call, as_axes
+from pallas_kernels.sharding.call import Arrays, Call, Dims, as_axes
 from pallas_kernels.sharding.plan import Layout, ShardPlan
 from pallas_kernels.varying import vary, varying_axes
 
@@ -41,7 +41,7 @@ def layouts(plan: ShardPlan) -> tuple[Inputs[Layout], Outputs[Layout]]:
     exits = tuple(map(plan.exit, range(len(call.results))))
     entries = tuple(map(plan.entry, range(len(call.operands))))
     kept = tuple(map(plan.local_layout, call.kept))
-    return Inputs(tuple(map(plan.local_layout, call.operands)), exits, kept), Outputs(exits, entries, kept)
+    return Inputs(tuple(map(plan.gathered, range(len(call.operands)))), exits, kept), Outputs(exits, entries, kept)
 
 
 class _Saved(NamedTuple):
@@ -152,11 +152,12 @@ def _as_if_gathered(plan: ShardPlan, operands: Arrays) -> Arrays:
 def _blanks(plan: ShardPlan, operands: Arrays) -> list[jax.Array]:
     """One shard of each declared residual, holding NaN. It stays so, and unread, where `_find` finds nothing."""
     enclosing = varying_axes(operands).difference(*plan.split.values())
-    dtype = jax.tree.leaves(operands)[0].dtype
-    return [
-        vary(jnp.full(plan.local_shape(dims), math.nan, dtype), enclosing.union(*plan.local_layout(dims)))
-        for dims in plan.call.kept
-    ]
+
+    def blank(dims: Dims) -> jax.Array:
+        dtype = jnp.float32 if dims == plan.call.tokens else jax.tree.leaves(operands)[0].dtype
+        return vary(jnp.full(plan.local_shape(dims), math.nan, dtype), enclosing.union(*plan.local_layout(dims)))
+
+    return list(map(blank, plan.call.kept))
 
 
 def _find(blanks: Sequence[jax.Array], residuals: Sequence[jax.Array]) -> dict[int, int]:

@@ -30,15 +30,13 @@ pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("fresh_traces")]
 FEATURES = P("data", None, "model")
 
 
-@on_both_axis_types
-def test_a_norm_over_split_features(kind, gather_warnings):
-    mesh = make_mesh(kind)
-    compiled = check(mesh, pk.rms_norm, rows.rms_norm, (X, SCALE), (FEATURES, P()))
+def test_a_norm_kernel_over_split_features(mosaic, gather_warnings):
+    norm = functools.partial(pk.rms_norm, implementation=mosaic)
+    compiled = check(make_mesh("explicit"), norm, rows.rms_norm, (X, SCALE), (FEATURES, P()))
     (message,) = gather_warnings()
     assert message.startswith("rms_norm gathers dimension 2 of its array 0 (shape (8, 24, 16)) over mesh axis 'model'")
     assert "reshard the array to P('data',)" in message
-    if kind == "explicit":
-        assert compiled.output_shardings[0].spec == FEATURES
+    assert compiled.output_shardings[0].spec == FEATURES
 
 
 @on_both_axis_types

@@ -103,6 +103,7 @@ def over_head(
         adapters.checked_ids(adapter_ids, x.shape[:-1], [stack]),
         *lax.stop_gradient(teacher or (None, None, None)),
         whole="h c t",
+        hidden="h",
         named={"v": "vocab_axis", "...": "data_axis"},
         name=op,
         vocab_axis=vocab_axis,
