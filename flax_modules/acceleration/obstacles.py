@@ -6,7 +6,7 @@ A model can be wrapped, edited or intercepted at any time, so these checks run a
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import flax
@@ -15,9 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from flax_modules.lora.stock import ADAPTER_ATTRIBUTES, AdaptedLinear
+
 type ProjectionNames = tuple[str, str, str]
 
+# qwix leaves these on every module of a model, though it acts on their products alone.
+_QWIX_MARKS = ("qwix_path", "qwix_rngs", "disable_quant_stats_update")
 _OP_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _LIBRARY_FOLDERS = tuple(folder + os.sep for library in (jax, flax) for folder in library.__path__)
 
 
@@ -32,8 +37,7 @@ def require_op_dtype(dtype: jax.typing.DTypeLike) -> None:
 
 def require_plain_norm(norm: nnx.RMSNorm) -> None:
     _require_not_intercepted(nnx.RMSNorm.__call__, "nnx.RMSNorm")
-    _require_not_intercepted(jnp.mean, "jnp.mean")
-    _require_not_intercepted(jax.lax.rsqrt, "lax.rsqrt")
+    _require_plain_statistics()
     for option in ("reduction_axes", "feature_axes"):
         axes = getattr(norm, option)
         if (tuple(axes) if isinstance(axes, Iterable) else (axes,)) != (-1,):
@@ -46,6 +50,19 @@ def require_plain_norm(norm: nnx.RMSNorm) -> None:
         require_op_dtype(norm.dtype)
 
 
+def norm_weight(module: nnx.Module) -> str | None:
+    """The name of the weight of somebody's norm, which must hold no other state."""
+    _require_plain_statistics()
+    weights = [name for name, value in vars(module).items() if isinstance(value, nnx.Variable)][:1]
+    _require_nothing_else(module, weights)
+    for name in weights:
+        value = getattr(module, name).get_value()
+        if not (isinstance(value, _ARRAYS) and value.shape and value.shape[-1]):
+            raise NotReproducibleError(f"its {name!r} is not an array with an element for each feature")
+        require_op_dtype(value.dtype)
+    return weights[0] if weights else None
+
+
 def require_plain_mlp(module: nnx.Module, names: ProjectionNames) -> None:
     _require_not_intercepted(nnx.Linear.__call__, "nnx.Linear")
     _require_not_intercepted(jax.lax.dot_general, "lax.dot_general")
@@ -54,15 +71,12 @@ def require_plain_mlp(module: nnx.Module, names: ProjectionNames) -> None:
         _require_plain_linear(layer, f"its {name!r}")
     if len({(layer.dtype and jnp.dtype(layer.dtype), layer.kernel.dtype) for layer in layers}) > 1:
         raise NotReproducibleError("its three layers differ in dtype")
-    # Dropout and the like behave differently in training, which one trial would not show.
-    for path, node in nnx.iter_graph(module):
-        if path and path[0] not in names and isinstance(node, nnx.Module | nnx.Variable | jax.Array | np.ndarray):
-            raise NotReproducibleError(f"it also holds {'.'.join(map(str, path))!r}")
+    _require_nothing_else(module, names)
 
 
-def settings(cls: type, module: nnx.Module, names: ProjectionNames) -> dict[str, Any]:
-    """All that a trial's verdict on `module` rests on, besides its three layers. The trial covers both modes."""
-    covered = {*names, "deterministic", "use_running_average", "_fusion"}
+def settings(cls: type, module: nnx.Module, names: Iterable[str]) -> dict[str, Any]:
+    """All that a trial's verdict on `module` rests on, besides the attributes `names`. The trial covers both modes."""
+    covered = {*names, "deterministic", "use_running_average", "_fusion", *_QWIX_MARKS}
     return {"__call__": cls.__call__} | {name: getattr(module, name) for name in _attributes(module) - covered}
 
 
@@ -77,20 +91,34 @@ def named_scopes(call: Callable[..., Any]) -> list[Any]:
     return named_scopes(call.__wrapped__) + scopes
 
 
+def _require_nothing_else(module: nnx.Module, names: Collection[str]) -> None:
+    """Dropout and the like behave differently in training, which one trial would not show."""
+    for path, node in nnx.iter_graph(module):
+        is_state = isinstance(node, nnx.Module | nnx.Variable | jax.Array | np.ndarray)
+        if is_state and path and path[0] not in (*names, *_QWIX_MARKS):
+            raise NotReproducibleError(f"it also holds {'.'.join(map(str, path))!r}")
+
+
+def _require_plain_statistics() -> None:
+    _require_not_intercepted(jnp.mean, "jnp.mean")
+    _require_not_intercepted(jax.lax.rsqrt, "lax.rsqrt")
+
+
 def _require_plain_linear(layer: Any, subject: str) -> None:
-    if type(layer) is not nnx.Linear:
+    if type(layer) not in (nnx.Linear, AdaptedLinear):
         found = "missing" if layer is None else f"a {type(layer).__name__}"
         raise NotReproducibleError(f"{subject} is {found}, not a plain nnx.Linear")
     for option in ("precision", "dot_general", "promote_dtype", "preferred_element_type"):
         if getattr(layer, option) is not getattr(_new_linear(), option):
             raise NotReproducibleError(f"{subject} sets {option}")
     # A library that intercepts a layer only while the model runs, as qwix does, leaves its own attributes on it.
-    if added := _attributes(layer) - _attributes(_new_linear()):
+    adapter = ADAPTER_ATTRIBUTES if isinstance(layer, AdaptedLinear) else ()
+    if added := _attributes(layer).difference(_attributes(_new_linear()), adapter):
         raise NotReproducibleError(f"{subject} has been given {', '.join(sorted(added))}, so other code may act on it")
     for attribute in ("kernel", "bias"):
         param = getattr(layer, attribute)
         value = param.get_value() if isinstance(param, nnx.Variable) else param
-        if not isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct | None):
+        if not (value is None or isinstance(value, _ARRAYS)):
             raise NotReproducibleError(f"the {attribute} of {subject} is a {type(value).__name__}, not an array")
 
 

@@ -1,6 +1,6 @@
 """Adapters on Flax's own `nnx.Linear`s."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ class StockLinear(Adaptable):
         return {"weight": (self.kernel, self._kernel_storage)}
 
 
-def takes_adapter(layer: Any) -> bool:
+def takes_adapter(layer: Any) -> TypeGuard[nnx.Linear]:
     """A subclass may compute otherwise, and a kernel that another library has quantised is no array."""
     if type(layer) not in (nnx.Linear, AdaptedLinear) or not isinstance(layer.kernel, nnx.Variable):
         return False

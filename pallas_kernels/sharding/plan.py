@@ -224,7 +224,7 @@ def make_plan(call: Call, given: Sequence[Layout], mesh: AbstractMesh) -> ShardP
             free = free[:-1]
         if free:
             split[dim] = free
-    turns = {}
+    turns: dict[int, Turn] = {}
     for index, turn in _possible_turns(call, given, set().union(*split.values())):
         dim = call.operands[index][turn.target]
         axes = split.get(dim, ()) + turn.axes

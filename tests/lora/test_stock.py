@@ -9,8 +9,10 @@ from flax import nnx
 import flax_modules as fm
 from tests.modules.catalogue import random
 from tests.modules.meshes import on_mesh, put
+from tests.modules.test_accelerate import Gated, assert_same_results, value_and_gradients
 from tests.support.accuracy import relative_error
 from tests.support.collectives import collectives, summary
+from tests.support.sweeps import slow
 
 X, COTANGENT = random(0, 4, 6, 16), random(1, 4, 6, 16)
 ADAPTERS = {
@@ -137,3 +139,22 @@ def test_a_refusal_leaves_the_layers_plain():
     with pytest.raises(ValueError, match="trained on another model"):
         fm.load_lora(model, ADAPTERS | {"down": ADAPTERS["up"]})
     assert nnx.graphdef(model) == graph
+
+
+@pytest.mark.parametrize("adapters_first", [slow(True), slow(False)])
+def test_an_accelerated_mlp_stays_fused(adapters_first, choices):
+    stock, fused = Gated(nnx.Rngs(0)), Gated(nnx.Rngs(0))
+    adapters = {
+        "up_proj": fm.LoraWeights(random(2, 2, 16), random(3, 40, 2), 1.0),
+        "down_proj": fm.LoraWeights(random(4, 3, 40), random(5, 16, 3), 3.0),
+    }
+    fm.load_lora(stock, adapters)
+    if adapters_first:
+        fm.load_lora(fused, adapters)
+    assert fm.accelerate(fused, gated_mlps=[Gated]).swapped
+    if not adapters_first:
+        fm.load_lora(fused, adapters)
+    logged = len(choices())
+    nnx.eval_shape(lambda mlp: mlp(X), fused)
+    assert_same_results(value_and_gradients(fused, X), value_and_gradients(stock, X))
+    assert {op for op, _ in choices()[logged:]} == {"lora_gated_mlp"}
