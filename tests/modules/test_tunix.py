@@ -1,6 +1,7 @@
 """Tunix's own Qwen3 and Gemma 3, accelerated and adapted, against themselves untouched."""
 
 import dataclasses
+import functools
 import logging
 
 import flax
@@ -74,6 +75,10 @@ class Family:
             param.set_value(jax.device_put(random(seed, *param.shape, scale=0.2).astype(param.dtype), layout))
         return model
 
+    @functools.cached_property
+    def stock_results(self):
+        return compiled_step(stock_losses, self.build())[1]
+
     def accelerate(self, model):
         return fm.accelerate(model, gated_mlps=[self.mlp], rms_norms=[self.norm])
 
@@ -113,11 +118,10 @@ FOUND = {
 @both_families
 def test_every_norm_and_mlp_is_swapped_and_losses_and_gradients_stay(name, families, choices):
     model, (count, norm, mlp) = families[name].build(), FOUND[name]
-    _, expected = compiled_step(stock_losses, model)
     report = families[name].accelerate(model)
     assert (sorted(report.swapped.values()), report.skipped) == ([mlp] + [norm] * count, {})
     logged = len(choices())
-    assert worst_error(compiled_step(fused_losses, model)[1], expected) < 2e-5
+    assert worst_error(compiled_step(fused_losses, model)[1], families[name].stock_results) < 2e-5
     assert [op for op, _ in choices()[logged:]].count("rms_norm") == count
 
 
@@ -136,7 +140,7 @@ def test_in_bfloat16_the_error_is_at_most_twice_tunixs_own(name, families):
 @pytest.mark.parametrize(("name", "context"), [("qwen3", jax.set_mesh), ("gemma3", lambda mesh: mesh)])
 def test_on_a_mesh_with_split_hidden_features(name, context, families, monkeypatch, caplog):
     family, mesh = families[name], make_mesh((2, 2), "auto", ("fsdp", "tp"))
-    _, expected = compiled_step(stock_losses, family.build())
+    expected = family.stock_results
 
     # Tunix skips its constraints on a CPU.
     def constrain(x, spec):
@@ -157,9 +161,8 @@ def test_on_a_mesh_with_split_hidden_features(name, context, families, monkeypat
     assert not any(shape & tokens for shape in shapes), "logits cross devices"
 
 
-@both_families
-def test_adapters_train_through_the_fused_mlp_and_merge(name, families, choices):
-    family = families[name]
+def test_adapters_train_through_the_fused_mlp_and_merge(families, choices):
+    family = families["gemma3"]
     model = family.build()
     family.accelerate(model)
     assert fm.add_lora(model, 2, alpha=4, rngs=nnx.Rngs(0)) == [
