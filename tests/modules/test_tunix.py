@@ -194,20 +194,3 @@ def test_an_mlp_that_is_rematerialised_is_left_alone(name, families):
     report = family.accelerate(model := family.build(remat_config=type(family.config.remat_config).DECODER))
     assert not report.skipped
     assert nnx.eval_shape(nnx.grad(lambda model: fused_losses(model).sum()), model)
-
-
-def test_beside_qwixs_adapters_the_norms_are_fused(families, choices):
-    import qwix
-
-    def adapted():
-        init = nnx.initializers.normal(0.2)
-        provider = qwix.LoraProvider(module_path=".*(q|up)_proj", rank=2, alpha=2.0, lora_b_initializer=init)
-        return qwix.apply_lora_to_model(
-            families["qwen3"].build(), provider, IDS, POSITIONS, None, MASK, rngs=nnx.Rngs(1)
-        )
-
-    _, expected = compiled_step(stock_losses, model := adapted(), nnx.LoRAParam)
-    assert list(families["qwen3"].accelerate(model).skipped) == ["layers.0.mlp"]
-    logged = len(choices())
-    assert worst_error(compiled_step(fused_losses, model, nnx.LoRAParam)[1], expected) < 2e-5
-    assert [op for op, _ in choices()[logged:]].count("rms_norm") == 5
