@@ -1,6 +1,7 @@
 """Drop-in PyTorch layers that run on our kernels, with the parameter names of transformers' layers."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,7 +80,8 @@ class _GatedMLP(nn.Module):
         self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return run_gated_mlp(self, self.activation, self._tiled, self.num_shards, self.implementation, x)
+        projections = self.gate_proj, self.up_proj, self.down_proj
+        return run_gated_mlp(projections, self.activation, self._tiled, self.num_shards, self.implementation, x)
 
 
 class _TiledGatedMLP(_GatedMLP):
@@ -158,23 +160,37 @@ def linear_obstacle(module: Any) -> str | None:
 
 
 def run_gated_mlp(
-    mlp: Any, activation: str, tiled: bool, num_shards: int | None, implementation: Implementation | None, x: Tensor
+    projections: Sequence[Any],
+    activation: str,
+    tiled: bool,
+    num_shards: int | None,
+    implementation: Implementation | None,
+    x: Tensor,
+    *,
+    up_first: bool = False,
 ) -> Tensor:
-    """Runs any module that has `gate_proj`, `up_proj` and `down_proj`."""
-    gate, up, down = projections = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    """Runs the layers gate, up and down; or one that packs gate and up, in the order that `up_first` says, and down."""
+    *inner, down = projections
+
+    def gate_and_up(tensors: list[Any], axis: int) -> Sequence[Any]:
+        if len(tensors) == 1:
+            tensors = [None, None] if tensors[0] is None else list(tensors[0].chunk(2, axis))
+        return tensors[::-1] if up_first else tensors
+
     # Checked on every call, because adapters such as LoRA can be added at any time.
     if any(map(linear_obstacle, projections)):
         geglu = functools.partial(functional.geglu, approximate=activation == "gelu_tanh")
         gated = functional.swiglu if activation == "silu" else geglu
 
         def through_modules(piece: Tensor) -> Tensor:
-            return down(gated(gate(piece), up(piece), implementation=implementation))
+            return down(gated(*gate_and_up([layer(piece) for layer in inner], -1), implementation=implementation))
 
         return _recomputed_in_pieces(through_modules, x, num_shards) if tiled else through_modules(x)
     options = {"activation": activation, "kernel_layout": "OI", "implementation": implementation}
-    biases = {"gate_bias": gate.bias, "up_bias": up.bias, "down_bias": down.bias}
+    gate, up = gate_and_up([layer.weight for layer in inner], 0)
+    gate_bias, up_bias = gate_and_up([layer.bias for layer in inner], 0)
     fused = functools.partial(functional.tiled_gated_mlp, num_shards=num_shards) if tiled else functional.gated_mlp
-    return fused(x, gate.weight, up.weight, down.weight, **biases, **options)
+    return fused(x, gate, up, down.weight, gate_bias=gate_bias, up_bias=up_bias, down_bias=down.bias, **options)
 
 
 def _recomputed_in_pieces(fn: Any, x: Tensor, num_shards: int | None) -> Tensor:

@@ -25,6 +25,8 @@ _fused_linear_cross_entropy = tokenwise(
 _CONSTANT_TENSORS = ("ce_weight", "token_weights")
 _LOGIT_OPTIONS = frozenset(list(inspect.signature(pallas_kernels.cross_entropy).parameters)[2:])
 _FUSED_OPTIONS = frozenset(list(inspect.signature(pallas_kernels.fused_linear_cross_entropy).parameters)[3:])
+# The keywords that change what `causal_lm_loss` computes, beyond those of transformers' own function.
+CAUSAL_LM_OPTIONS = _LOGIT_OPTIONS | {"final_logit_softcapping", "hidden_states"}
 
 
 @torch.compiler.disable

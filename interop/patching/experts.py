@@ -1,40 +1,101 @@
-"""The patched experts of Qwen3-MoE and gpt-oss. Their routers stay transformers' own."""
+"""Modules that hold a stack of gated experts. Their routers stay transformers' own."""
 
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from interop import reference
+from interop.bridge import exchange
 from interop.bridge.autograd import autocast
 from interop.nn.experts import fused_moe_mlp
-from interop.patching import layers
+from interop.patching import guards, mlp, trial
 from pallas_kernels import Implementation
 
-_GPT_OSS_ALPHA = 1.702
+_STACKS = ("gate_up_proj", "down_proj")
+# With these the stacks are taken for gpt-oss's: transposed, and with gate and up interleaved.
+_BIASES = ("gate_up_proj_bias", "down_proj_bias")
+_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 
-def obstacle(experts: Any) -> str | None:
-    if len(experts.down_proj) != experts.config.num_local_experts:
-        return "it holds only some of the experts"
-    if not (layers.is_served(experts.gate_up_proj) and layers.is_served(experts.down_proj)):
-        return f"its weights are a {type(experts.down_proj).__name__} of {experts.down_proj.dtype}"
-    if not layers.is_family(experts, "GptOss"):
-        return layers.mlp_obstacle(experts)
-    return None if experts.alpha == _GPT_OSS_ALPHA else f"its activation has alpha={experts.alpha}"
+@dataclasses.dataclass(frozen=True)
+class PatchedExperts:
+    activation: str
+    count: int
+    settings: guards.Settings
+
+    def __call__(self, module: Any, implementation: Implementation | None, /, *args: Any, **kwargs: Any) -> Tensor:
+        stacks = module.gate_up_proj, module.down_proj
+        # Blocks pass the tokens, the ids and the weights by position.
+        is_usual = len(args) == 3 and not kwargs and all(map(guards.is_served, (args[0], *stacks)))
+        if not (is_usual and len(module.down_proj) == self.count and guards.still_holds(module, self.settings)):
+            return type(module).forward(module, *args, **kwargs)
+        options: dict[str, Any] = {"activation": self.activation, "implementation": implementation}
+        if is_gpt_oss := self.activation == "gpt_oss":
+            options |= {"limit": module.limit, "gate_up_bias": module.gate_up_proj_bias}
+            options["down_bias"] = module.down_proj_bias
+        x, ids, weights = args
+        return fused_moe_mlp(autocast(x), ids, weights, *stacks, interleaved=is_gpt_oss, **options).to(x.dtype)
 
 
-def forward(module: Any, implementation: Implementation | None, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    # Both families' blocks pass the tokens, the ids and the weights by position.
-    if len(args) != 3 or obstacle(module) or not layers.is_served(args[0]):
-        return type(module).forward(module, *args, **kwargs)
-    options: dict[str, Any]
-    if is_gpt_oss := layers.is_family(module, "GptOss"):
-        options = {"activation": "gpt_oss", "limit": module.limit}
-        options |= {"gate_up_bias": module.gate_up_proj_bias, "down_bias": module.down_proj_bias}
-    else:
-        options = {"activation": layers.activation_of(module)}
-    x, ids, weights = args
-    stacks = module.gate_up_proj, module.down_proj
-    y = fused_moe_mlp(
-        autocast(x), ids, weights, *stacks, interleaved=is_gpt_oss, implementation=implementation, **options
-    )
-    return y.to(x.dtype)
+def resembles(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts") or _has_stacks(module)
+
+
+def fit(module: Any) -> PatchedExperts:
+    if not _has_stacks(module) or len(trial.inputs_of(module)) != 3:
+        raise trial.Unfit("it does not take tokens, ids and weights to stacks named gate_up_proj and down_proj")
+    count, config = len(module.down_proj), getattr(module, "config", None)
+    if len(module.gate_up_proj) != count or not any(getattr(config, name, None) == count for name in _COUNTS):
+        raise trial.Unfit("it holds only some of the experts")
+    for stack in module.gate_up_proj, module.down_proj:
+        if not (exchange.holds_own_values(stack) and stack.dtype in guards.DTYPES):
+            raise trial.Unfit(f"its weights are a {type(stack).__name__} of {stack.dtype}")
+    has_biases = hasattr(module, "limit") and all(getattr(module, name, None) is not None for name in _BIASES)
+    names, children = _STACKS + _BIASES if has_biases else _STACKS, [name for name, _ in module.named_children()]
+    trial.require_no_other_tensors(module, names)
+    mlp.require_plain_children(module, children)
+
+    twin, values, width = trial.stand_in(module), trial.Values(), mlp.TRIAL_WIDTH
+    # The other implementations need a GPU, or a download.
+    twin.config = copy.deepcopy(config)
+    twin.config._experts_implementation = "eager"
+    shapes = [(width, 4 * width), (2 * width, width), (4 * width,), (width,)]
+    shapes = shapes if has_biases else [shape[::-1] for shape in shapes[:2]]
+    stacks = [values.weight(count, *shape, scale=width**-0.5) for shape in shapes]
+    for name, stack in zip(names, stacks, strict=True):
+        setattr(twin, name, stack)
+    inputs, chosen = [values.tokens(12, width)], torch.tensor([0, count // 2, count - 1])
+    picks, weights = values.normal(12, 3).argsort()[:, :2], values.weight(12, 2)
+    varied = [*stacks, weights]
+    seen = [
+        trial.behaviour(lambda x, m=m: twin.train(m)(x, chosen[picks], weights), inputs, varied) for m in (True, False)
+    ]
+
+    def formula(activate: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        gate_up, down = (stack[chosen[picks]] for stack in stacks)
+        gate, up = torch.einsum("th,tkfh->tkf", x, gate_up).chunk(2, -1)
+        return torch.einsum("tkf,tkhf,tk->th", activate(gate) * up, down, weights)
+
+    def gpt_oss_formula(x: Tensor) -> Tensor:
+        gate_up, down, bias, down_bias = (stack[chosen] for stack in stacks)
+        options = {"gate_bias": bias[:, ::2], "up_bias": bias[:, 1::2], "down_bias": down_bias, "limit": module.limit}
+        kernels = gate_up[..., ::2], gate_up[..., 1::2], down
+        return reference.moe_mlp(x, *kernels, picks, weights, activation="gpt_oss", **options)
+
+    formulas = {name: functools.partial(formula, each) for name, each in mlp.activations_to_try(twin, children)}
+    for activation, candidate in ({"gpt_oss": gpt_oss_formula} if has_biases else formulas).items():
+        expected = trial.behaviour(candidate, inputs, varied)
+        if all(trial.agree(each, expected) for each in seen):
+            if not has_biases:
+                mlp.require_kernel(activation)
+            return PatchedExperts(activation, count, guards.settings_of(module, children))
+    raise trial.Unfit("its experts compute something other than moe_mlp")
+
+
+def _has_stacks(module: nn.Module) -> bool:
+    return all(isinstance(stack := getattr(module, name, None), Tensor) and stack.ndim == 3 for name in _STACKS)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from interop.nn.layers import linear_obstacle
-from interop.patching import causal_lm, experts, layers
+from interop.patching import causal_lm, experts, mlp, norm, rope, trial
 from interop.patching.forward import Forward, PatchedForward
 from pallas_kernels import Implementation
 from pallas_kernels.internal import require_implementation
@@ -16,29 +16,23 @@ from pallas_kernels.internal import require_implementation
 _logger = logging.getLogger("interop")
 
 
-class _Part(NamedTuple):
-    name: str
-    forward: Forward
-    obstacle: Callable[[Any], str | None]
+class _Kind(NamedTuple):
+    part: str
+    # Whether a module is worth a trial, and a reason if it fails.
+    resembles: Callable[[Any], bool]
+    # The forward that computes what the module does. It raises `trial.Unfit` if there is none.
+    fit: Callable[[Any], Forward]
 
 
-# By how their classes' names end.
-_KINDS = {
-    "RMSNorm": _Part("rms_norm", layers.norm, layers.norm_obstacle),
-    "Attention": _Part("rope", layers.attention, layers.attention_obstacle),
-    "MLP": _Part("mlp", layers.mlp, layers.mlp_obstacle),
-    "Experts": _Part("mlp", experts.forward, experts.obstacle),
-    "ForCausalLM": _Part("loss", causal_lm.forward, causal_lm.obstacle),
-}
-_PARTS = tuple(dict.fromkeys(part.name for part in _KINDS.values()))
-_FAMILIES = {name: name.lower() for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")}
-_FAMILIES |= {"Qwen3Moe": "qwen3_moe", "GptOss": "gpt_oss"}
-# Exact classes only: a subclass may compute something else.
-_KNOWN_CLASSES = {
-    f"transformers.models.{package}.modeling_{package}.{family}{suffix}"
-    for family, package in _FAMILIES.items()
-    for suffix in _KINDS
-}
+# A module is of the first kind that it resembles.
+_KINDS = (
+    _Kind("loss", causal_lm.resembles, causal_lm.fit),
+    _Kind("rope", rope.resembles, rope.fit),
+    _Kind("mlp", experts.resembles, experts.fit),
+    _Kind("mlp", mlp.resembles, mlp.fit),
+    _Kind("rms_norm", norm.resembles, norm.fit),
+)
+_PARTS = ("rms_norm", "rope", "mlp", "loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +67,9 @@ def patch_model(
     tiled_mlp: bool = False,
     implementation: Implementation | None = None,
 ) -> PatchReport:
-    """Makes a Llama, Mistral, Qwen2, Qwen3, Gemma 2, Qwen3-MoE or gpt-oss model run on our kernels, in place.
+    """Makes a transformers model run on our kernels, in place.
+
+    A module is patched if a trial of a small stand-in shows that it computes what one of our ops does.
 
     Only the `forward` of this model's own modules changes; its classes, parameters and state dict do not. With the
     loss patched, a call with labels in training mode returns `logits=None`, as does one in a Trainer's evaluation
@@ -98,41 +94,46 @@ def patch_model(
     require_implementation(implementation)
 
     report = PatchReport({}, {})
+    verdicts: dict[Hashable, Forward | str] = {}
     for name, module in hf_model.named_modules():
-        kind = _resembled_kind(module)
-        if kind is None or _KINDS[kind].name not in parts:
+        kind = next((kind for kind in _KINDS if kind.resembles(module)), None)
+        if kind is None or kind.part not in parts:
             continue
-        if obstacle := _obstacle(module, kind):
-            report.skipped[name] = obstacle
+        forward = _obstacle(module) or _verdict(module, kind, verdicts)
+        if isinstance(forward, str):
+            report.skipped[name] = forward
             continue
-        forward = layers.tiled_mlp if tiled_mlp and kind == "MLP" else _KINDS[kind].forward
+        if isinstance(forward, mlp.PatchedMLP):
+            for child in forward.projections:
+                if obstacle := linear_obstacle(getattr(module, child)):
+                    report.skipped[f"{name}.{child}".lstrip(".")] = f"it {obstacle}, so only the activation is ours"
+            forward = dataclasses.replace(forward, tiled=tiled_mlp)
         PatchedForward.install(module, forward, implementation)
-        report.patched[name] = _KINDS[kind].name
-        for child in ("gate_proj", "up_proj", "down_proj") if kind == "MLP" else ():
-            if obstacle := linear_obstacle(getattr(module, child)):
-                report.skipped[f"{name}.{child}".lstrip(".")] = f"it {obstacle}, so only the activation is ours"
+        report.patched[name] = kind.part
     if not report.patched and not report.skipped and parts:
-        report.skipped[""] = f"it holds no {' or '.join(parts)} layer of {', '.join(_FAMILIES)}"
+        report.skipped[""] = f"it holds no {' or '.join(parts)} layer"
     if report.skipped:
         _logger.warning("patch_model %s", report)
     return report
 
 
-def _resembled_kind(module: nn.Module) -> str | None:
-    names = [cls.__name__ for cls in type(module).__mro__]
-    if "GptOssMLP" in names:  # it only holds the router and the experts
-        return None
-    return next((suffix for suffix in _KINDS if any(name.endswith(suffix) for name in names)), None)
-
-
-def _obstacle(module: Any, kind: str) -> str | None:
-    if layers.class_path(module) not in _KNOWN_CLASSES:
-        return f"{type(module).__name__} is not transformers' own class for {', '.join(_FAMILIES)}"
+def _obstacle(module: Any) -> str | None:
     if "forward" in vars(module) and not isinstance(module.forward, PatchedForward):
         return "something else has replaced its forward"
-    if not getattr(type(module).forward, "__module__", "").startswith("transformers."):
+    home = getattr(type(module).forward, "__module__", None) or ""
+    if type(module).__module__.startswith("transformers.") and not home.startswith(("transformers.", "torch.")):
         return "something else has replaced the forward of its class"
     for parameter in module.parameters():
         if parameter.is_floating_point() and parameter.itemsize > 4:
             return f"its weights are {parameter.dtype}"
-    return _KINDS[kind].obstacle(module)
+    return None
+
+
+def _verdict(module: nn.Module, kind: _Kind, known: dict[Hashable, Forward | str]) -> Forward | str:
+    key = trial.fingerprint(module)
+    if key not in known:
+        try:
+            known[key] = trial.run(kind.fit, module)
+        except trial.Unfit as reason:
+            known[key] = str(reason)
+    return known[key]

@@ -1,10 +1,14 @@
-"""The output of a model whose loss was fused. This module needs transformers, so it is imported late."""
+"""The outputs of a model whose loss was fused, and of its body in a trial.
 
+This module needs transformers, so it is imported late.
+"""
+
+import functools
 import inspect
 import warnings
 from typing import Any
 
-from transformers.modeling_outputs import CausalLMOutputWithPast, ModelOutput, MoeCausalLMOutputWithPast
+from transformers.modeling_outputs import BaseModelOutput, ModelOutput
 
 _ADVICE = "The logits were never computed, because the loss was fused. Pass skip_logits=False to the model to get them."
 # These visit every field of an output, to copy, print or hook it.
@@ -36,10 +40,30 @@ class _WithoutLogits(ModelOutput):
             warnings.warn(_ADVICE, stacklevel=2)
         return super().get(key, default)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle cannot find a class that was made at run time.
+        return _rebuilt, (type(self).__bases__[1], dict(self))
 
-class OutputWithoutLogits(_WithoutLogits, CausalLMOutputWithPast):
-    pass
+
+class BodyOutput(BaseModelOutput):
+    """Hidden states, and None for any other field that a family reads."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
-class MoeOutputWithoutLogits(_WithoutLogits, MoeCausalLMOutputWithPast):
-    pass
+def without_logits(output: ModelOutput) -> ModelOutput:
+    return _rebuilt(type(output), {key: value for key, value in output.items() if key != "logits"})
+
+
+def _rebuilt(stock: type, fields: dict[str, Any]) -> ModelOutput:
+    output = _class_without_logits(stock)()
+    for key, value in fields.items():
+        output[key] = value
+    return output
+
+
+@functools.cache
+def _class_without_logits(stock: type) -> type:
+    return type(f"{stock.__name__}WithoutLogits", (_WithoutLogits, stock), {"__module__": __name__})

@@ -36,6 +36,7 @@ def inputs(device="cpu"):
 
 def step(model, **more):
     model.zero_grad()
+    torch.manual_seed(1)  # for dropout
     loss = model(**inputs(model.device), **more).loss
     loss.backward()
     return {"loss": loss} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

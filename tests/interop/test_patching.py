@@ -144,9 +144,9 @@ class TestOnLlama:
         assert "model.layers.0.mlp and 1 more: its activation, ReLU, has no kernel" in caplog.text
         assert_same_step(model, plain)
 
-    def test_other_families_and_dtypes_are_left_alone(self, plain):
+    def test_other_layers_and_dtypes_are_left_alone(self, plain):
         for model, reason in [
-            (tiny("olmo2"), "is not transformers' own class"),
+            (torch.nn.LayerNorm(4, bias=False), "it is not an RMSNorm"),
             (plain.double(), "its weights are torch.float64"),
             (torch.nn.Linear(2, 2), "it holds no"),
         ]:

@@ -1,0 +1,63 @@
+"""What a patched module checks on every call, since a model can be cast, moved or edited after its trial."""
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from interop.bridge import exchange
+from interop.nn.layers import is_intercepted
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (bool, int, float, str, type(None))
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+
+# The name of a child ("" for the module itself), its class, and the names and values of its plain attributes.
+Settings = tuple[tuple[str, str, tuple[tuple[str, Any], ...]], ...]
+
+
+def is_served(tensor: Any) -> bool:
+    if not isinstance(tensor, Tensor):
+        return False
+    return tensor.dtype in DTYPES and (tensor.is_cuda or tensor.is_cpu) and exchange.holds_own_values(tensor)
+
+
+def would_widen(x: Tensor, other: Tensor) -> bool:
+    """Whether a product with `other` is wider than `x`, with no autocast to narrow it for the next layer."""
+    return torch.promote_types(x.dtype, other.dtype) != x.dtype and not torch.is_autocast_enabled(x.device.type)
+
+
+def settings_of(module: nn.Module, children: Iterable[str] = ()) -> Settings:
+    """The values that a trial's verdict rests on, such as an epsilon or the rate of a dropout."""
+
+    def plain(each: nn.Module) -> tuple[tuple[str, Any], ...]:
+        own = [(key, value) for key, value in vars(each).items() if not key.startswith("_") and key != "training"]
+        return tuple((key, _comparable(value)) for key, value in own if isinstance(value, _PLAIN + _FUNCTIONS))
+
+    parts = {name: getattr(module, name) for name in children}
+    return ("", "", plain(module)), *((name, _path(type(part)), plain(part)) for name, part in parts.items())
+
+
+@torch.compiler.disable
+def still_holds(module: nn.Module, settings: Settings) -> bool:
+    for name, kind, values in settings:
+        part = getattr(module, name) if name else module
+        if name and (_path(type(part)) != kind or is_intercepted(part)):
+            return False
+        attributes = vars(part)
+        for key, value in values:
+            now = _comparable(attributes.get(key, ...))
+            if type(now) is not type(value) or now != value:
+                return False
+    return True
+
+
+def _comparable(value: Any) -> Any:
+    # A name survives pickling, and keeps no closure alive.
+    return _path(value) if isinstance(value, _FUNCTIONS) else value
+
+
+def _path(named: Any) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
