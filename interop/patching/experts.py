@@ -72,9 +72,7 @@ def fit(module: Any) -> PatchedExperts:
     inputs, chosen = [values.tokens(12, width)], torch.tensor([0, count // 2, count - 1])
     picks, weights = values.normal(12, 3).argsort()[:, :2], values.weight(12, 2)
     varied = [*stacks, weights]
-    seen = [
-        trial.behaviour(lambda x, m=m: twin.train(m)(x, chosen[picks], weights), inputs, varied) for m in (True, False)
-    ]
+    seen = trial.in_both_modes(twin, inputs, varied, chosen[picks], weights)
 
     def formula(activate: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         gate_up, down = (stack[chosen[picks]] for stack in stacks)

@@ -11,10 +11,14 @@ from interop.bridge import exchange
 from interop.nn.layers import is_intercepted
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The attributes that every module has.
+BOOKKEEPING = vars(nn.Module())
+# What loading, compiling and patching leave on a module.
+_MARKS = ("_is_hf_initialized", "_compiled_call_impl", "forward")
 _PLAIN = (bool, int, float, str, type(None))
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
-# The name of a child ("" for the module itself), its class, and the names and values of its plain attributes.
+# For the module itself (named "") and some children: its name, its forward or class, and its plain attributes.
 Settings = tuple[tuple[str, str, tuple[tuple[str, Any], ...]], ...]
 
 
@@ -33,18 +37,20 @@ def settings_of(module: nn.Module, children: Iterable[str] = ()) -> Settings:
     """The values that a trial's verdict rests on, such as an epsilon or the rate of a dropout."""
 
     def plain(each: nn.Module) -> tuple[tuple[str, Any], ...]:
-        own = [(key, value) for key, value in vars(each).items() if not key.startswith("_") and key != "training"]
+        own = [(key, value) for key, value in vars(each).items() if key not in (*BOOKKEEPING, *_MARKS)]
         return tuple((key, _comparable(value)) for key, value in own if isinstance(value, _PLAIN + _FUNCTIONS))
 
     parts = {name: getattr(module, name) for name in children}
-    return ("", "", plain(module)), *((name, _path(type(part)), plain(part)) for name, part in parts.items())
+    own = "", _path(type(module).forward), plain(module)
+    return own, *((name, _path(type(part)), plain(part)) for name, part in parts.items())
 
 
 @torch.compiler.disable
 def still_holds(module: nn.Module, settings: Settings) -> bool:
     for name, kind, values in settings:
         part = getattr(module, name) if name else module
-        if name and (_path(type(part)) != kind or is_intercepted(part)):
+        # Sharding wrappers move a module into a subclass after it is patched.
+        if _path(type(part) if name else type(part).forward) != kind or (name and is_intercepted(part)):
             return False
         attributes = vars(part)
         for key, value in values:
@@ -60,4 +66,4 @@ def _comparable(value: Any) -> Any:
 
 
 def _path(named: Any) -> str:
-    return f"{named.__module__}.{named.__qualname__}"
+    return f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', '')}"

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from interop.nn.layers import run_gated_mlp
@@ -31,10 +32,16 @@ class PatchedMLP:
 
     def __call__(self, module: Any, implementation: Implementation | None, /, *args: Any, **kwargs: Any) -> Tensor:
         (x,) = (*args, *kwargs.values())
-        if not (guards.is_served(x) and guards.still_holds(module, self.settings)):
-            return type(module).forward(module, *args, **kwargs)
         projections = [getattr(module, name) for name in self.projections]
+        if not guards.is_served(x) or _mixes_dtypes(x, projections) or not guards.still_holds(module, self.settings):
+            return type(module).forward(module, *args, **kwargs)
         return run_gated_mlp(projections, self.activation, self.tiled, None, implementation, x, up_first=self.up_first)
+
+
+def _mixes_dtypes(x: Tensor, projections: list[Any]) -> bool:
+    """Our products would run in the dtype of `x`. A module may keep one wider, as T5 does against overflow."""
+    differs = any(type(layer) is nn.Linear and layer.weight.dtype != x.dtype for layer in projections)
+    return differs and not torch.is_autocast_enabled(x.device.type)
 
 
 def resembles(module: nn.Module) -> bool:
@@ -80,7 +87,7 @@ def require_kernel(activation: str) -> None:
 
 def _arrangements(module: nn.Module) -> Iterator[tuple[str, ...]]:
     """The orders of the projections that their shapes allow. Adapters and quantised layers count as projections."""
-    shapes = {
+    shapes: dict[str, Any] = {
         name: (child.in_features, child.out_features)
         for name, child in module.named_children()
         if hasattr(child, "in_features") and hasattr(child, "out_features")
@@ -121,6 +128,8 @@ def _try(module: nn.Module, projections: tuple[str, ...], others: list[str]) -> 
             expected = trial.behaviour(functools.partial(formula, activate, up_first), inputs, weights)
             if all(trial.agree(each, expected) for each in seen):
                 require_kernel(activation)
+                if twin.bfloat16()(inputs[0].bfloat16()).dtype != torch.bfloat16:
+                    raise trial.Unfit("its output does not have its input's dtype")
                 return PatchedMLP(projections, up_first, activation, guards.settings_of(module, others))
     return None
 

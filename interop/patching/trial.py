@@ -2,19 +2,20 @@
 
 import concurrent.futures
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from interop.nn.layers import is_intercepted
+from interop.patching import guards
 
 # Each token gets one of these. The small ones show an epsilon, and the large ones a clamp.
 SCALES = (1e-6, 1e-3, 1.0, 10.0, 1e2, 1e5)
 # The two forms of GELU differ by about ten times this.
 _TOLERANCE = 2e-5
-_BLANK = vars(nn.Module())
+_CONTAINERS = (list, dict, set)
 
 # The outputs, and the gradients of the inputs and of the weights.
 Behaviour = list[Tensor]
@@ -49,8 +50,9 @@ def run[Result](trial: Callable[..., Result], *args: Any) -> Result:
 def stand_in(module: nn.Module) -> Any:
     """A copy of a tree of modules that shares their tensors, but has no hooks and no replaced `forward`."""
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    vars(twin).update({key: type(value)() for key, value in _BLANK.items() if isinstance(value, dict)})
+    for key, value in vars(module).items():
+        vars(twin)[key] = value.copy() if type(value) in _CONTAINERS else value
+    vars(twin).update({key: type(value)() for key, value in guards.BOOKKEEPING.items() if isinstance(value, dict)})
     for replacement in ("forward", "_compiled_call_impl"):
         vars(twin).pop(replacement, None)
     twin._parameters.update(module._parameters)
@@ -59,12 +61,12 @@ def stand_in(module: nn.Module) -> Any:
     return twin
 
 
-def fingerprint(module: nn.Module) -> Hashable:
+def fingerprint(module: nn.Module) -> tuple[Any, ...]:
     """Equal for modules that one trial answers for, such as the same norm in every layer."""
     attributes = tuple(
         (key, (type(value), value) if isinstance(value, int | float | str) else id(value))
         for key, value in vars(module).items()
-        if key not in _BLANK and key != "forward"
+        if key not in guards.BOOKKEEPING and key != "forward"
     )
     tensors = tuple(
         (name, type(tensor), tensor.shape, tensor.dtype)
@@ -134,8 +136,22 @@ def behaviour(function: Callable[..., Any], inputs: Sequence[Tensor], weights: S
     return [*outputs, *gradients[: len(leaves)], *(gradient.flatten() for gradient in gradients[len(leaves) :])]
 
 
-def in_both_modes(twin: nn.Module, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Behaviour]:
-    return [behaviour(twin.train(mode), inputs, weights) for mode in (True, False)]
+def in_both_modes(twin: nn.Module, inputs: Sequence[Tensor], weights: Sequence[Tensor], *more: Any) -> list[Behaviour]:
+    before = _state(twin)
+    seen = [behaviour(lambda *xs, m=mode: twin.train(m)(*xs, *more), inputs, weights) for mode in (True, False)]
+    # What it notes there, such as an auxiliary loss, would be missing once it is patched.
+    if _state(twin) != before:
+        raise Unfit("it changes its own attributes as it runs")
+    return seen
+
+
+def _state(twin: nn.Module) -> list[tuple[str, int, int]]:
+    return [
+        (key, id(value), len(value) if type(value) in _CONTAINERS else 0)
+        for part in twin.modules()
+        for key, value in vars(part).items()
+        if key != "training"
+    ]
 
 
 def agree(found: Behaviour, expected: Behaviour) -> bool:

@@ -34,7 +34,7 @@ class Block(nn.Module):
         super().__init__()
         self.c, self.a = nn.Linear(48, 32), nn.Linear(32, 96 if packed else 48)
         self.b = None if packed else nn.Linear(32, 48)
-        self.drop, self.formula = nn.Dropout(0.0), formula
+        self.drop, self.formula, self.record = nn.Dropout(0.0), formula, []
 
     def forward(self, x):
         return self.drop(self.formula(self, x))
@@ -63,6 +63,9 @@ DIFFERING = {
     "a far clamp": lambda: Block(lambda m, x: swiglu(m, x).clamp(-65504, 65504)),
     "a rare dropout": lambda: Block(lambda m, x: functional.dropout(swiglu(m, x), 1e-7, m.training)),
     "another rule in evaluation": lambda: Block(lambda m, x: swiglu(m, x) * (1 if m.training else 0.9)),
+    "a wider output": lambda: Block(lambda m, x: swiglu(m, x).float()),
+    "a loss noted on the side": lambda: Block(lambda m, x: setattr(m, "loss", x.mean()) or swiglu(m, x)),
+    "a growing record": lambda: Block(lambda m, x: m.record.append(x) or swiglu(m, x)),
     "nearly GELU": lambda: Block(lambda m, x: m.c(m.a(x) * torch.sigmoid(1.702 * m.a(x)) * m.b(x))),
     "a weight read directly": lambda: Block(lambda m, x: m.c(functional.silu(x @ m.a.weight.T) * m.b(x))),
     "interleaved halves": lambda: Block(lambda m, x: m.c(functional.silu(m.a(x)[..., ::2]) * m.a(x)[..., 1::2]), True),
@@ -95,6 +98,7 @@ def test_a_near_miss_is_left_alone(case):
     report = patch_model(module)
     assert not report.patched
     assert "it holds no" not in report.skipped[""]
+    assert not getattr(module, "record", None)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -116,6 +120,21 @@ def test_a_setting_that_changes_after_the_trial_is_honoured():
         assert report.patched
         change(module), change(plain)
         assert_same_module(module, plain)
+
+
+def test_a_forward_that_is_replaced_on_the_class_later_is_honoured(monkeypatch):
+    module, _ = patched_copy(Block(swiglu))
+    monkeypatch.setattr(Block, "forward", lambda self, x: -x)
+    assert_close(module(torch.ones(32)), -torch.ones(32))
+
+
+def test_a_projection_that_is_kept_wider_stays_so():
+    plain = Block(lambda m, x: m.c((functional.silu(m.b(x)) * m.a(x)).to(m.c.weight.dtype))).bfloat16()
+    plain.c.float()
+    module, report = patched_copy(plain)
+    x = torch.randn(2, 32).bfloat16()
+    assert report.patched
+    assert_close(module(x), plain(x), atol=0, rtol=0)
 
 
 def test_layers_that_differ_only_in_a_setting_get_their_own_verdicts():
