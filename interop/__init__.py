@@ -48,6 +48,7 @@ from interop.nn.post_training import (
 )
 from interop.nn.rotary import apply_rotary_pos_emb, rope
 from interop.parity.check import Difference, ParityError, check_parity
+from interop.parity.modules.check import check_module_parity
 from interop.patching.attention import register_attention
 from interop.patching.model import PatchReport, patch_model
 
@@ -66,6 +67,7 @@ __all__ = [
     "add_rms_norm",
     "apply_rotary_pos_emb",
     "causal_lm_loss",
+    "check_module_parity",
     "check_parity",
     "cpo_loss",
     "cross_entropy",

@@ -26,7 +26,7 @@ _TOLERANCES = {
 _FLOAT8_TOLERANCE = 0.125
 # One wrong element hides in the norm of a large array, so none may be off by more than this many tolerances of the
 # array's largest magnitude.
-_ELEMENT_SLACK = 4
+ELEMENT_SLACK = 4
 # Masks are filled with this or less.
 _LARGEST_MASK_VALUE = -1e4
 
@@ -50,11 +50,17 @@ class Difference:
 
 
 class ParityError(AssertionError):
-    """The two functions disagree. `differences` holds every comparison, those that passed too."""
+    """JAX and PyTorch disagree.
 
-    def __init__(self, message: str, differences: Sequence[Difference] = ()) -> None:
+    Attributes:
+      differences: Every comparison, those that passed too.
+      layer: The path of the Flax layer that `check_module_parity` names; "" for the module itself. Otherwise None.
+    """
+
+    def __init__(self, message: str, differences: Sequence[Difference] = (), layer: str | None = None) -> None:
         super().__init__(message)
         self.differences = list(differences)
+        self.layer = layer
 
 
 def check_parity(
@@ -66,6 +72,9 @@ def check_parity(
     seed: int = 0,
 ) -> list[Difference]:
     """Checks that two functions give the same outputs and the same gradients. Each gets its own copy of the inputs.
+
+    It sees only these inputs: not the gradient of a weight that a function closes over, nor a fault that shows at
+    another scale, such as a norm's epsilon. `check_module_parity` finds both.
 
     Args:
       jax_fn: A function that `jax.jit` can trace. Its float32 products run at `highest` precision.
@@ -82,17 +91,21 @@ def check_parity(
     Raises:
       ParityError: Names each output or gradient that differs, its worst element and both values.
     """
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance={tolerance!r} is no limit; pass a finite number that is not negative.")
-    if wrt is not None and not set(wrt) <= set(range(len(inputs))):
-        raise ValueError(f"wrt={wrt!r} must hold positions of inputs, from 0 to {len(inputs) - 1}.")
-    inputs = jax.tree.map(_as_tensor, inputs)
+    check_options(inputs, wrt, tolerance)
+    inputs = jax.tree.map(as_tensor, inputs)
     with jax.default_matmul_precision("highest"):
         ours = evaluate(torch_function(jax_fn), inputs, wrt, seed)
     differences = compare(ours, evaluate(torch_fn, inputs, wrt, seed, ours.outputs), inputs, tolerance)
     if faults := [f"{difference.name}: {difference.fault}" for difference in differences if difference.fault]:
         raise ParityError("\n  ".join(["JAX and PyTorch disagree.", *faults]), differences)
     return differences
+
+
+def check_options(inputs: Sequence[Any], wrt: Collection[int] | None, tolerance: float | None) -> None:
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance={tolerance!r} is no limit; pass a finite number that is not negative.")
+    if wrt is not None and not set(wrt) <= set(range(len(inputs))):
+        raise ValueError(f"wrt={wrt!r} must hold positions of inputs, from 0 to {len(inputs) - 1}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +120,12 @@ def evaluate(
     wrt: Collection[int] | None,
     seed: int = 0,
     order: Collection[str] = (),
+    parameters: Mapping[str, torch.Tensor] | None = None,
 ) -> Evaluation:
     """Runs a function of tensors on copies of `inputs`, forward and backward.
 
     If `order` holds the names of the outputs, they are put in that order, which also decides their cotangents.
+    `parameters` are tensors that `fn` closes over, by the names that their gradients get.
     """
     varied = {}
 
@@ -118,21 +133,21 @@ def evaluate(
         if not isinstance(leaf, torch.Tensor):
             return leaf
         copy = leaf.detach().clone()
-        if _is_inexact(leaf) and (wrt is None or path[0].idx in wrt):
-            varied[f"gradient of input {path[0].idx}{jax.tree_util.keystr(path[1:])}"] = copy.requires_grad_()
+        if is_varied(path, leaf, wrt):
+            varied[gradient_name(path)] = copy.requires_grad_()
             # Autograd forbids writing to a leaf, and some functions work in place.
             return copy.clone()
         return copy
 
     with torch.inference_mode(False), torch.enable_grad():
         result = fn(*jax.tree.map_with_path(fresh, tuple(inputs)))
-        leaves = jax.tree.leaves_with_path(jax.tree.map(_opened, result))
-        live = {f"output{jax.tree_util.keystr(path)}": torch.as_tensor(leaf) for path, leaf in leaves}
+        varied.update(parameters or {})
+        live = {name: torch.as_tensor(leaf) for name, leaf in named_outputs(result).items()}
         if live.keys() == set(order):
             live = {name: live[name] for name in order}
         # A backward pass may overwrite the outputs.
         outputs = {name: output.detach().clone() for name, output in live.items()}
-        roots = [(out, _cotangent(out, (seed, i))) for i, out in enumerate(live.values()) if out.requires_grad]
+        roots = [(out, random_cotangent(out, (seed, i))) for i, out in enumerate(live.values()) if out.requires_grad]
         gradients: Sequence[torch.Tensor] = [torch.zeros_like(leaf) for leaf in varied.values()]
         if roots and varied:
             tensors, cotangents = zip(*roots, strict=True)
@@ -144,14 +159,8 @@ def compare(
     ours: Evaluation, theirs: Evaluation, inputs: Sequence[Any], tolerance: float | None = None
 ) -> list[Difference]:
     """Compares JAX's results with PyTorch's, outputs by their order."""
-    keyed = all("['" in name for name in (*ours.outputs, *theirs.outputs))
-    if (
-        not ours.outputs
-        or len(ours.outputs) != len(theirs.outputs)
-        or (keyed and ours.outputs.keys() != theirs.outputs.keys())
-    ):
-        fault = f"JAX returns {list(ours.outputs) or 'nothing'} and PyTorch {list(theirs.outputs) or 'nothing'}"
-        return [Difference("outputs", math.inf, 0.0, fault)]
+    if unmatched := unmatched_outputs(ours, theirs):
+        return unmatched
     tensors = [leaf for leaf in jax.tree.leaves(tuple(inputs)) if isinstance(leaf, torch.Tensor)]
     pairs = zip((ours.outputs | ours.gradients).items(), (theirs.outputs | theirs.gradients).values(), strict=True)
     # A gradient inherits the rounding of the outputs that it came through.
@@ -160,9 +169,36 @@ def compare(
     for (name, actual), expected in pairs:
         involved = [*tensors, actual, expected, *(rounded if name in ours.gradients else ())]
         differences.append(
-            _difference(name, actual, expected, _tolerance(involved) if tolerance is None else tolerance)
+            difference_of(name, actual, expected, default_tolerance(involved) if tolerance is None else tolerance)
         )
     return differences
+
+
+def unmatched_outputs(ours: Evaluation, theirs: Evaluation) -> list[Difference]:
+    """A fault if the two sides' outputs cannot be paired, and otherwise nothing."""
+    keyed = all("['" in name for name in (*ours.outputs, *theirs.outputs))
+    if (
+        not ours.outputs
+        or len(ours.outputs) != len(theirs.outputs)
+        or (keyed and ours.outputs.keys() != theirs.outputs.keys())
+    ):
+        fault = f"JAX returns {list(ours.outputs) or 'nothing'} and PyTorch {list(theirs.outputs) or 'nothing'}"
+        return [Difference("outputs", math.inf, 0.0, fault)]
+    return []
+
+
+def named_outputs(result: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(jax.tree.map(_opened, result))
+    return {f"output{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
+
+
+def is_varied(path: Any, leaf: Any, wrt: Collection[int] | None) -> bool:
+    """Whether the gradient of this leaf of the inputs is compared."""
+    return isinstance(leaf, torch.Tensor) and is_inexact(leaf) and (wrt is None or path[0].idx in wrt)
+
+
+def gradient_name(path: Any) -> str:
+    return f"gradient of input {path[0].idx}{jax.tree_util.keystr(path[1:])}"
 
 
 def _opened(leaf: Any) -> Any:
@@ -172,7 +208,7 @@ def _opened(leaf: Any) -> Any:
     return tuple(leaf) if isinstance(leaf, tuple) else leaf
 
 
-def _as_tensor(leaf: Any) -> Any:
+def as_tensor(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray | jax.Array):
         return leaf
     if isinstance(leaf, np.ndarray):
@@ -184,28 +220,28 @@ def _as_tensor(leaf: Any) -> Any:
     return tensor.long() if tensor.dtype == torch.int32 and not jax.config.jax_enable_x64 else tensor
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
+def is_inexact(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _tolerance(tensors: Sequence[torch.Tensor]) -> float:
-    return max((_TOLERANCES.get(t.dtype, _FLOAT8_TOLERANCE) for t in tensors if _is_inexact(t)), default=0.0)
+def default_tolerance(tensors: Sequence[torch.Tensor]) -> float:
+    return max((_TOLERANCES.get(t.dtype, _FLOAT8_TOLERANCE) for t in tensors if is_inexact(t)), default=0.0)
 
 
-def _cotangent(output: torch.Tensor, seed: tuple[int, int]) -> torch.Tensor:
+def random_cotangent(output: torch.Tensor, seed: tuple[int, int]) -> torch.Tensor:
     """Odd multiples of 1/32: never zero, and the same numbers in float32, float16 and bfloat16."""
     steps = np.random.default_rng(seed).standard_normal((2 if output.is_complex() else 1, *output.shape))
     parts = torch.from_numpy(np.round(steps * 16) / 16 + 1 / 32)
     return (torch.complex(*parts) if output.is_complex() else parts[0]).to(output.device, output.dtype)
 
 
-def _difference(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> Difference:
+def difference_of(name: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> Difference:
     if actual.shape != expected.shape:
         fault = f"the shape is {tuple(actual.shape)} in JAX and {tuple(expected.shape)} in PyTorch"
         return Difference(name, math.inf, tolerance, fault)
     if not actual.numel():
         return Difference(name, 0.0, tolerance)
-    exact = not (_is_inexact(actual) or _is_inexact(expected))
+    exact = not (is_inexact(actual) or is_inexact(expected))
     wide = torch.int64 if exact else torch.complex128 if actual.is_complex() or expected.is_complex() else torch.float64
     actual, expected = actual.detach().cpu().to(wide), expected.detach().cpu().to(wide)
     if exact:
@@ -232,7 +268,7 @@ def _judge(gaps: torch.Tensor, magnitudes: torch.Tensor, tolerance: float) -> tu
     error = gaps.norm().item() / (magnitudes.norm().item() or 1.0)
     if error > tolerance:
         return error, f"the relative error is {error:.2e}, over the tolerance of {tolerance:.2e}"
-    limit = _ELEMENT_SLACK * tolerance * (magnitudes.max().item() or 1.0)
+    limit = ELEMENT_SLACK * tolerance * (magnitudes.max().item() or 1.0)
     if gaps.max() > limit:
         return error, f"{int((gaps > limit).sum())} of {gaps.numel()} elements are off by more than {limit:.2e}"
     return error, None

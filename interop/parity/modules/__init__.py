@@ -1,0 +1,1 @@
+"""Compares a Flax module with a PyTorch one, layer by layer."""
