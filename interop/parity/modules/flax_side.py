@@ -53,6 +53,7 @@ class FlaxSide:
         self._taps.targets = targets
         with jax.default_matmul_precision("highest"):
             _, pullback, outputs = jax.vjp(forward, trained, {i: arrays[i] for i in names}, has_aux=True)
+            jax.block_until_ready((outputs, pullback))
             tensors = to_torch(outputs, copy=True)
             # JAX's complex gradients are the conjugates of PyTorch's.
             cotangents = [

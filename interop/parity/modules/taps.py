@@ -1,13 +1,15 @@
 """Records what passes into and out of a Flax module's layers, and the gradients that come back.
 
-Layers run inside `jit`, `checkpoint` and `scan`, from which only a callback can bring a value out.
+Layers run inside `jit`, `checkpoint` and `scan`, from which only a callback can bring a value out. Each callback returns
+a factor that the program goes on with, so they run in the layers' order. They are `pure_callback`s, since `checkpoint`
+refuses any other that has a result; one that JAX drops or merges leaves its layer uncompared.
 """
 
 import collections
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +23,19 @@ from interop.parity.modules.trace import End, Site, Trace
 # The last two are how the layers of `flax_modules` are called for a second result.
 _METHODS = "__call__", "with_residual", "with_statistics"
 
-# A place in the traced program: its number, and its layer and end. In a loop it is reached many times.
-type _Place = tuple[int, str, End]
+
+class _Place(NamedTuple):
+    """A tap in the traced program. In a loop it is reached many times."""
+
+    number: int
+    layer: str
+    end: End
+
+
+class _Record(NamedTuple):
+    value: np.ndarray
+    factor: float
+    expects_gradient: bool
 
 
 class Taps:
@@ -32,12 +45,11 @@ class Taps:
         self.targets: Mapping[str, float] = {}
         self._numbers = itertools.count()
         self._running: set[str] = set()
-        self._without_gradient: set[_Place] = set()
-        self._values: dict[_Place, list[tuple[np.ndarray, float]]] = collections.defaultdict(list)
+        self._records: dict[_Place, list[_Record]] = collections.defaultdict(list)
         self._gradients: dict[_Place, list[np.ndarray]] = collections.defaultdict(list)
 
     def attach(self, path: str, layer: nnx.Module) -> None:
-        """Gives `layer` a subclass of its own. Unlike an attribute, that survives transforms and misses their caches."""
+        """Gives `layer` a subclass of its own. Unlike an attribute, it survives transforms and misses their caches."""
         kind: Any = type(layer)
         methods = {name: self._tapped(path, name, getattr(kind, name)) for name in _METHODS if hasattr(kind, name)}
         is_pytree = not jax.tree_util.all_leaves([layer])
@@ -45,23 +57,20 @@ class Taps:
         object.__setattr__(layer, "__class__", subclass)
 
     def collect(self, backward: Callable[[], Any]) -> tuple[Trace, Any]:
-        """Runs the backward pass of the forward pass that is under way. Gives what both recorded, and its result."""
-        jax.effects_barrier()
-        values, self._values = self._values, collections.defaultdict(list)
+        """Runs the backward pass, after a forward pass that has finished. Gives what both recorded, and its result."""
+        records, self._records = self._records, collections.defaultdict(list)
         result = jax.block_until_ready(backward())
-        jax.effects_barrier()
         trace, calls = Trace(), collections.Counter[tuple[str, End]]()
-        for place in sorted(values):
-            _, layer, end = place
-            for value, factor in values[place]:
-                site = Site(layer, end, calls[layer, end])
-                calls[layer, end] += 1
+        for place in sorted(records):
+            arrived = self._gradients[place]
+            for value, factor, expects_gradient in records[place]:
+                site = Site(place.layer, place.end, calls[place.layer, place.end])
+                calls[place.layer, place.end] += 1
                 trace.values[site], trace.factors[site] = as_tensor(value), factor
-                if place not in self._without_gradient:
-                    arrived = self._gradients[place]
+                if expects_gradient:
                     trace.gradients[site] = as_tensor(arrived.pop() if arrived else np.zeros_like(value))
-        # These are values that the backward pass computed again.
-        self._values.clear()
+        # What is left are values that the backward pass computed again.
+        self._records.clear()
         self._gradients.clear()
         return trace, result
 
@@ -73,7 +82,7 @@ class Taps:
                 return method(layer, *args, **kwargs)
             adds_residual = name == "with_residual"
             if not adds_residual and (x := _first_float([*args, *kwargs.values()])) is not None:
-                seen = self._tap(path, "input", x)
+                seen = self._tap(self._new_place(path, "input"), x)
                 args = tuple(seen if arg is x else arg for arg in args)
                 kwargs = {key: seen if arg is x else arg for key, arg in kwargs.items()}
             self._running.add(path)
@@ -82,50 +91,50 @@ class Taps:
             finally:
                 self._running.discard(path)
             leaves, structure = jax.tree.flatten(result)
-            if adds_residual:
-                # What is normalised is the sum. Its gradient is that of the residual stream too, and so not recorded.
-                place: _Place = next(self._numbers), path, "input"
-                self._without_gradient.add(place)
-                self._record(place, leaves[-1], 1.0)
             if (y := _first_float(leaves)) is None:
                 return result
-            seen = self._tap(path, "output", y)
+            seen = y
+            if adds_residual:
+                # What is normalised is the sum. Its gradient is that of the residual stream too, and so not recorded.
+                seen *= self._record(self._new_place(path, "input"), leaves[-1], False).astype(y.dtype)
+            seen = self._tap(self._new_place(path, "output"), seen)
             return structure.unflatten(seen if leaf is y else leaf for leaf in leaves)
 
         return tapped
 
-    def _tap(self, path: str, end: End, x: jax.Array) -> jax.Array:
-        place = next(self._numbers), path, end
-        factor = self._factor(path, x) if end == "output" else jnp.ones((), x.dtype)
-        self._record(place, x, factor)
+    def _new_place(self, path: str, end: End) -> _Place:
+        return _Place(next(self._numbers), path, end)
 
-        def keep(gradient: jax.Array) -> None:
-            self._gradients[place].append(np.array(gradient))
+    def _tap(self, place: _Place, x: jax.Array) -> jax.Array:
+        def keep(gradient: np.ndarray) -> float:
+            self._gradients[place].append(gradient)
+            return 1.0
 
-        def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
-            jax.debug.callback(keep, gradient)
-            return (gradient,)
+        def forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            factor = self._record(place, x, True)
+            return x * factor, factor
 
-        identity = jax.custom_vjp(lambda x: x)
-        identity.defvjp(lambda x: (x, None), backward)
-        return identity(x * factor)
+        # JAX takes this first route for a value that depends on nothing that is differentiated.
+        tap = jax.custom_vjp(lambda x: x * self._record(place, x, False))
+        tap.defvjp(forward, lambda factor, gradient: (gradient * (factor * _ask_host(keep, gradient)),))
+        return tap(x)
 
-    def _record(self, place: _Place, x: jax.Array, factor: Any) -> None:
-        def keep(value: jax.Array, factor: jax.Array) -> None:
-            self._values[place].append((np.array(value), float(np.asarray(factor))))
+    def _record(self, place: _Place, x: jax.Array, expects_gradient: bool) -> jax.Array:
+        largest = 2.0 ** (jnp.finfo(x.dtype).maxexp - 1)
 
-        jax.debug.callback(keep, jax.lax.stop_gradient(x), factor)
+        def keep(value: np.ndarray) -> float:
+            target = self.targets.get(place.layer) if place.end == "output" else None
+            size = np.sqrt(np.mean(np.square(value.astype(np.float64))))
+            factor = min(scales.factor(size, target), largest)
+            self._records[place].append(_Record(value, factor, expects_gradient))
+            return factor
 
-    def _factor(self, path: str, y: jax.Array) -> jax.Array:
-        largest = 2.0 ** (jnp.finfo(y.dtype).maxexp - 1)
+        return _ask_host(keep, jax.lax.stop_gradient(x))
 
-        def choose(size: jax.Array) -> np.ndarray:
-            factor = scales.factor(float(np.asarray(size)), self.targets.get(path))
-            return np.asarray(min(factor, largest), np.float32)
 
-        size = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(y).astype(jnp.float32))))
-        scalar = jax.ShapeDtypeStruct((), jnp.float32)
-        return jax.pure_callback(choose, scalar, size, vmap_method="sequential").astype(y.dtype)
+def _ask_host(fn: Callable[[np.ndarray], float], x: jax.Array) -> jax.Array:
+    scalar = jax.ShapeDtypeStruct((), x.dtype)
+    return jax.pure_callback(lambda x: np.asarray(fn(np.array(x)), scalar.dtype), scalar, x, vmap_method="sequential")
 
 
 def _first_float(leaves: list[Any]) -> jax.Array | None:
