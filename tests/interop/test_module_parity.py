@@ -215,8 +215,25 @@ def test_a_layer_with_another_boundary_is_left_out_with_a_warning(randn, caplog)
         differences = check_module_parity(
             nnx.Sequential(Branch()), nn.Sequential(TorchBlock()), randn(5, WIDTH), flax_fn=lambda m, x: x + m(x)
         )
-    assert "['layers.0']" in caplog.text
+    assert "not compared: layers.0." in caplog.text
     assert "output of layers.0.down" in [each.name for each in differences]
+
+
+@pytest.mark.exhaustive
+def test_a_layer_that_leaves_its_factor_to_the_caller_is_probed_and_not_blamed():
+    class Scaled(nn.Embedding):
+        def forward(self, ids):
+            return 3 * super().forward(ids)
+
+    def flax_fn(module, ids):
+        return module.layers[1](3 * module.layers[0](ids))
+
+    theirs = nn.Sequential(Scaled(5, WIDTH), nn.RMSNorm(WIDTH, 1e-6))
+    for epsilon in 1e-5, 1.0:
+        ours = nnx.Sequential(
+            nnx.Embed(5, WIDTH, rngs=nnx.Rngs(0)), nnx.RMSNorm(WIDTH, epsilon=epsilon, rngs=nnx.Rngs(0))
+        )
+        assert failure(ours, theirs, torch.arange(5), flax_fn=flax_fn).layer == "layers.1"
 
 
 @pytest.mark.exhaustive

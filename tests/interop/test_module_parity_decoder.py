@@ -22,7 +22,11 @@ def pair(family="llama", layers=2, dtype="float32", options=None, **changes):
     """With transformers' own initial weights, which are small enough to hide much."""
     settings = SIZES | {"num_hidden_layers": layers, "num_key_value_heads": 1} | changes
     config = transformers.AutoConfig.for_model(family, **settings)
-    theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    # The default attention leaves out Gemma 2's cap.
+    attention = "eager" if family == "gemma2" else None
+    theirs = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=getattr(torch, dtype), attn_implementation=attention
+    )
     config = DecoderConfig(model_type=family, activation="gelu_tanh" if family == "gemma2" else "silu", **settings)
     options = {"param_dtype": jnp.dtype(dtype), **(options or {})}
     return nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options)), theirs

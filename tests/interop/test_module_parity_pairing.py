@@ -166,7 +166,9 @@ def test_a_mapping_renames_layers_and_unpacks_weights(dtype, randn):
         return x
 
     case = ours, theirs.to(getattr(torch, dtype)), randn(2, 5, 8, dtype=getattr(torch, dtype))
-    assert "output of layers.1" in [each.name for each in check_module_parity(*case, mapping=mapping, torch_fn=torch_fn)]
+    assert "output of layers.1" in [
+        each.name for each in check_module_parity(*case, mapping=mapping, torch_fn=torch_fn)
+    ]
 
 
 @pytest.mark.exhaustive

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -24,26 +24,24 @@ class Alignment:
     Args:
       ours: Flax's run on the given inputs.
       theirs: PyTorch's, left to itself.
-      far: Arrays that differ by more are not the same quantity. Two ports may pass a layer different arguments.
-      whole_agrees: The same then goes for outputs: the two draw this layer's boundary in different places.
+      far: The relative error beyond which two arrays may be different quantities. Such inputs are not compared, since
+        two ports may pass a layer different arguments.
+      excused: The layers whose outputs are not compared either then, as the two may end them in different places.
 
     Attributes:
-      foreign: The sites that were too far apart.
+      distant: The sites that were further apart than `far`.
+      proportional: Those of them that differ only by a factor, as when one side scales its embeddings inside the layer.
     """
 
-    def __init__(self, ours: Trace, theirs: Trace, far: float, whole_agrees: bool) -> None:
-        self._far = {"input": far, "output": far if whole_agrees else math.inf}
+    def __init__(self, ours: Trace, theirs: Trace, far: float, excused: Collection[str]) -> None:
+        self.far, self.excused = far, excused
+        self.distant: list[Site] = []
+        self.proportional: set[Site] = set()
         self._our_calls, self._their_calls = (
             collections.Counter((site.layer, site.end) for site in trace.values) for trace in (ours, theirs)
         )
-        self._live = {
-            site: rows for site in theirs.values if (rows := _live_rows(theirs.gradients.get(site))) is not None
-        }
+        self._live = {site: _live_rows(theirs.gradients.get(site)) for site in theirs.values}
         self._decided: dict[Site, _Reordering | None] = {}
-        self.foreign: list[Site] = []
-
-    def __contains__(self, site: object) -> bool:
-        return isinstance(site, Site) and self._decided.get(site) is not None
 
     def decide(self, site: Site, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         if site in self._decided:
@@ -51,17 +49,17 @@ class Alignment:
         self._decided[site] = None
         if self._our_calls[site[:2]] != self._their_calls[site[:2]] or ours.numel() != theirs.numel():
             return
-        candidates = [each for each in _REORDERINGS if ours.ndim > 2 and each(ours).shape == theirs.shape]
-
-        def error(reorder: _Reordering) -> float:
-            arranged = reorder(ours).reshape(theirs.shape).to(theirs.device)
-            return difference_of("", self.live(site, arranged), self.live(site, theirs), math.inf).error
-
-        best = min([torch.detach, *candidates], key=error)
-        if error(best) > self._far[site.end]:
-            self.foreign.append(site)
-        else:
-            self._decided[site] = best
+        orders = [torch.detach, *(each for each in _REORDERINGS if ours.ndim > 2 and each(ours).shape == theirs.shape)]
+        candidates = {each: self.live(site, each(ours).reshape(theirs.shape).to(theirs.device)) for each in orders}
+        theirs = self.live(site, theirs)
+        best = min(candidates, key=lambda each: distance(candidates[each], theirs))
+        if distance(candidates[best], theirs) > self.far:
+            self.distant.append(site)
+            if any(distance(_direction(each), _direction(theirs)) <= self.far for each in candidates.values()):
+                self.proportional.add(site)
+            if site.end == "input" or site.layer in self.excused:
+                return
+        self._decided[site] = best
 
     def arranged(self, site: Site, ours: torch.Tensor | None, theirs: torch.Tensor) -> torch.Tensor | None:
         """`ours` in the shape of `theirs` and on its device, or None if they are not to be compared."""
@@ -75,10 +73,19 @@ class Alignment:
         rows = self._live.get(site)
         return value if rows is None or rows.shape[:-1] != value.shape[:-1] else value.where(rows, 0)
 
-    def scalable_layers(self) -> list[str]:
-        """Those whose every output is compared, so that scaling it is the same change to both modules."""
-        outputs = [site for site in self._decided if site.end == "output"]
-        return sorted({site.layer for site in outputs} - {site.layer for site in outputs if site not in self})
+    def scalable_layers(self) -> set[str]:
+        """Those for which scaling every output is the same change to both modules."""
+        outputs = {site: order for site, order in self._decided.items() if site.end == "output"}
+        unlike = {site.layer for site, order in outputs.items() if order is None and site not in self.proportional}
+        return {site.layer for site in outputs} - unlike
+
+
+def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+    return difference_of("", ours, theirs, math.inf).error
+
+
+def _direction(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.double() / tensor.double().norm()
 
 
 def _live_rows(gradient: torch.Tensor | None) -> torch.Tensor | None:

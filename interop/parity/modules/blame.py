@@ -33,7 +33,7 @@ def in_forward_pass(findings: Findings, alignment: Alignment, pairing: Pairing) 
     if not isinstance(key, Site):
         return Blame("", where=f", after {last.layer}" if last else "")
     ran_inside = last is not None and paths.covers(key.layer, last.layer)
-    if key.end == "output" and (ran_inside or key._replace(end="input") not in alignment.foreign):
+    if key.end == "output" and (ran_inside or key._replace(end="input") not in alignment.distant):
         return Blame(key.layer, key.call)
     # The layer's input is already wrong, so the fault lies in the code that led up to it.
     if last is None:
@@ -47,12 +47,11 @@ def in_forward_pass(findings: Findings, alignment: Alignment, pairing: Pairing) 
 def in_backward_pass(findings: Findings, pairing: Pairing) -> Blame:
     key = _first_fault(findings)
     if not isinstance(key, Site):
-        owners = {pairing.gradient_name(name): users[0] for name, users in pairing.users.items()}
-        if key not in owners:
-            return Blame("")
-        parameter = next(name for name in pairing.users if pairing.gradient_name(name) == key)
-        sources = pairing.links[owners[key]].sources
-        return Blame(paths.parent(owners[key]), sources.index(parameter) if parameter in sources else 0)
+        for parameter, (user, *_) in pairing.users.items():
+            if pairing.gradient_name(parameter) == key:
+                sources = pairing.links[user].sources
+                return Blame(paths.parent(user), sources.index(parameter) if parameter in sources else 0)
+        return Blame("")
     if key.end == "input":
         return Blame(key.layer, key.call)
     return Blame(_enclosing(pairing, paths.parent(key.layer)), key.call, f", where it uses the output of {key.layer}")

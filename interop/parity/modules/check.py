@@ -1,10 +1,9 @@
-"""`check_module_parity`: the order of its steps, and its verdict."""
+"""`check_module_parity`: its arguments, and the copies that it runs."""
 
 import copy
 import dataclasses
-import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,20 +19,14 @@ from interop.parity.check import (
     is_inexact,
     unmatched_outputs,
 )
-from interop.parity.modules import blame, paths
-from interop.parity.modules.alignment import Alignment
+from interop.parity.modules import paths, verdict
 from interop.parity.modules.flax_side import FlaxSide
 from interop.parity.modules.pairing import Pairing
 from interop.parity.modules.rounding import Precision
 from interop.parity.modules.scales import scaled_inputs
 from interop.parity.modules.torch_side import TorchSide
 from interop.parity.modules.trace import Trace
-from interop.parity.modules.trial import Findings, Trial
-
-_logger = logging.getLogger("interop")
-_LISTED = 6
-# Two arrays are different quantities if they are this many tolerances apart, or this share of their size.
-_FAR_TOLERANCES, _FAR_SHARE = 100, 0.25
+from interop.parity.modules.trial import Trial
 
 
 def check_module_parity(
@@ -51,8 +44,8 @@ def check_module_parity(
 ) -> list[Difference]:
     """Checks that a Flax module computes what a PyTorch one does, and names the first layer that does not.
 
-    It runs copies of both in evaluation mode, on PyTorch's weights. It compares the outputs, the gradients of the inputs
-    and of every parameter, and each layer's output on that layer's own input; then again at each of `scales`.
+    It runs copies of both in evaluation mode, on PyTorch's weights. It compares the outputs, the gradients of the
+    inputs and of every parameter, and each layer's output on that layer's own input; then again at each of `scales`.
 
     Args:
       flax_module: An NNX module that `jax.jit` can trace. Call this under the mesh that it was built for.
@@ -65,8 +58,8 @@ def check_module_parity(
       torch_fn: The same for PyTorch.
       scales: The sizes that the inputs and the layers' outputs are brought to, in one probe each.
       wrt: Positions of the inputs that are scaled, and whose gradients are compared. By default, all that can be.
-      tolerance: The relative L2 error that always passes; by default as in `check_parity`. A result that rounding moves
-        further than that in PyTorch itself is allowed more.
+      tolerance: The relative L2 error that always passes; by default as in `check_parity`. A result that rounding
+        moves further than that in PyTorch itself is allowed more.
       seed: Seeds the cotangents.
 
     Returns:
@@ -92,64 +85,14 @@ def check_module_parity(
         precision = _precision(tolerance, ours, theirs)
         stoppable = {pairing.gradient_name(name) for name in frozen if name in pairing.users}
         given = Trial(torch_side, inputs, ours, precision, stoppable)
-        whole = given.end_to_end(theirs)
-        far = min(_FAR_TOLERANCES * max(precision.tolerance, precision.epsilon), _FAR_SHARE)
-        alignment = Alignment(ours, theirs, far, whole_agrees=not _faults(whole))
-        differences = _verdict(given, whole, alignment, pairing, [])
-        if layers := sorted({site.layer for site in alignment.foreign if site.end == "output"}):
-            _logger.warning("The modules agree, but these layers return other things and are not compared: %s", layers)
 
-        for scale in scales:
-            scaled = scaled_inputs(inputs, wrt, scale)
-            ours = flax_side.run(scaled, dict.fromkeys(alignment.scalable_layers(), scale))
-            probe = dataclasses.replace(given, inputs=scaled, ours=ours, scale=scale)
-            differences = _verdict(probe, {}, alignment, pairing, differences)
-    return differences
+        def probes(layers: set[str]) -> Iterator[Trial]:
+            for scale in scales:
+                scaled = scaled_inputs(inputs, wrt, scale)
+                ours = flax_side.run(scaled, dict.fromkeys(layers, scale))
+                yield dataclasses.replace(given, inputs=scaled, ours=ours, scale=scale)
 
-
-def _verdict(
-    trial: Trial, whole: Findings, alignment: Alignment, pairing: Pairing, earlier: list[Difference]
-) -> list[Difference]:
-    """All comparisons so far, unless one fails. `whole` are those that `trial.forward` leaves out or repeats."""
-    try:
-        forward = trial.forward(alignment)
-    except Exception as error:
-        if trial.scale is not None:
-            error.add_note(f"This was the probe at scale {trial.scale:g}. Leave it out of `scales`, or narrow `wrt`.")
-        raise
-    findings = forward | {key: each for key, each in whole.items() if each.fault or not _has_fault(forward, key)}
-    differences = [*earlier, *findings.values()]
-    if not _faults(findings):
-        return differences
-    values = {key: each for key, each in forward.items() if key not in trial.ours.whole.gradients}
-    if first := _faults(values):
-        culprit, direction = blame.in_forward_pass(values, alignment, pairing), "outputs"
-    elif first := _faults(backward := trial.backward(alignment)):
-        culprit, direction = blame.in_backward_pass(backward, pairing), "gradients"
-        differences += [each for key, each in backward.items() if key not in findings]
-    else:
-        raise _error("JAX and PyTorch disagree, though no layer does on its own input.", _faults(findings), differences)
-    probe = "" if trial.scale is None else f", with activations of size {trial.scale:g}"
-    heading = f"The {direction} of JAX and PyTorch first diverge in {culprit.describe(pairing)}{probe}."
-    rest = [each for each in _faults(findings) if each.name != first[0].name]
-    raise _error(heading, [first[0], *rest], differences, culprit.layer)
-
-
-def _error(
-    heading: str, faults: list[Difference], differences: list[Difference], layer: str | None = None
-) -> ParityError:
-    lines = [f"{each.name}: {each.fault}" for each in faults[:_LISTED]]
-    if len(faults) > _LISTED:
-        lines.append(f"... and {len(faults) - _LISTED} more, in this error's `differences`")
-    return ParityError("\n  ".join([heading, *lines]), differences, layer)
-
-
-def _faults(findings: Findings) -> list[Difference]:
-    return [difference for difference in findings.values() if difference.fault]
-
-
-def _has_fault(findings: Findings, key: Any) -> bool:
-    return key in findings and findings[key].fault is not None
+        return verdict.reach(given, theirs, probes, pairing)
 
 
 def _call(module: Any, *inputs: Any) -> Any:

@@ -55,17 +55,20 @@ class Precision:
                 break
             jittered = again(Jitter(self.epsilon, draw))
             for key in doubted:
-                if key in jittered and (allowed := _allowance(jittered[key], theirs[key])) > found[key].tolerance:
+                allowed = _allowance(ours[key], theirs[key], jittered.get(key, theirs[key]))
+                if allowed > found[key].tolerance:
                     found[key] = difference_of(name(key), ours[key], theirs[key], allowed)
         return found
 
 
-def _allowance(jittered: torch.Tensor, exact: torch.Tensor) -> float:
+def _allowance(ours: torch.Tensor, exact: torch.Tensor, jittered: torch.Tensor) -> float:
     """The tolerance under which a few times this change would pass, in the norm and in each element."""
     change = difference_of("", jittered, exact, math.inf).error
     if change == math.inf:
         return 0.0
     gaps, largest = (jittered - exact).abs().nan_to_num(0.0, 0.0), exact.abs().nan_to_num(0.0, 0.0).max().item()
     worst = gaps.max().item() / (largest or 1.0) / ELEMENT_SLACK
-    is_noise = change >= _PURE_NOISE and largest > 0
-    return (_PURE_NOISE_MARGIN if is_noise else _MARGIN) * max(change, worst)
+    if change >= _PURE_NOISE and largest > 0:
+        return _PURE_NOISE_MARGIN * max(change, worst)
+    # However noisy a gradient is, rounding does not stop it.
+    return _MARGIN * max(change, worst) if ours.any() else 0.0

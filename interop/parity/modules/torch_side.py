@@ -39,9 +39,9 @@ class TorchSide:
         hooks = _Hooks(replace_value, replace_gradient, jitter)
 
         def forward(*inputs: Any) -> Any:
-            result = self._fn(self._module, *inputs)
-            hooks.end_forward_pass()
-            return _without_caches(result)
+            result = _without_caches(self._fn(self._module, *inputs))
+            hooks.end_forward_pass(result)
+            return result
 
         if jitter is not None:
             inputs = jax.tree.map_with_path(
@@ -71,8 +71,12 @@ class _Hooks:
         self._handed_on: dict[Site, tuple[torch.Tensor, float]] = {}
         self._is_backward = False
 
-    def end_forward_pass(self) -> None:
+    def end_forward_pass(self, result: Any) -> None:
         self._is_backward = True
+        for output in jax.tree.leaves(result):
+            # A leaf would keep the hook after this run.
+            if self._jitter and isinstance(output, torch.Tensor) and not output.is_leaf:
+                output.register_hook(self._jitter)
 
     def before(self, path: str, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (x := _first_float([*args, *kwargs.values()])) is None:

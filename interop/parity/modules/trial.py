@@ -10,7 +10,7 @@ import torch
 
 from interop.parity.check import Difference
 from interop.parity.modules import scales
-from interop.parity.modules.alignment import Alignment
+from interop.parity.modules.alignment import Alignment, distance
 from interop.parity.modules.rounding import Jitter, Precision
 from interop.parity.modules.torch_side import TorchSide
 from interop.parity.modules.trace import Site, Trace
@@ -44,10 +44,16 @@ class Trial:
 
         return self.precision.judge(self._our_whole(), self._whole(theirs), again, self._name)
 
-    def forward(self, alignment: Alignment) -> Findings:
+    def settle(self, alignment: Alignment) -> int:
+        """Lets `alignment` decide every site. Counts the sites and outputs that are far apart."""
+        theirs = self._following(alignment, False, None).whole.outputs.values()
+        pairs = zip(self.ours.whole.outputs.values(), theirs, strict=True)
+        return len(alignment.distant) + sum(distance(*pair) > alignment.far for pair in pairs)
+
+    def forward(self, alignment: Alignment, with_gradients: bool) -> Findings:
         """Each layer, in the order in which they ran, while PyTorch goes on from Flax's value after each.
 
-        Then the outputs and, in a probe, the gradients.
+        Then the outputs and, if asked for, the gradients.
         """
 
         def results(trace: Trace) -> dict[Key, torch.Tensor]:
@@ -60,7 +66,7 @@ class Trial:
             for site, their_value in theirs.values.items()
             if (value := alignment.arranged(site, self.ours.values.get(site), their_value)) is not None
         }
-        ours.update(self.ours.whole.outputs.items() if self.scale is None else self._our_whole().items())
+        ours.update(self._our_whole().items() if with_gradients else self.ours.whole.outputs.items())
         expected = results(theirs)
         floors = self._floors(theirs.whole.gradients)
         return self.precision.judge(
@@ -96,14 +102,21 @@ class Trial:
             if (ours := self.ours.values.get(site)) is not None:
                 alignment.decide(site, ours, theirs)
             ours = alignment.arranged(site, ours, theirs)
-            return (theirs, 1.0) if ours is None else (ours.to(theirs.dtype), self.ours.factors[site])
+            return theirs if ours is None else ours.to(theirs.dtype), self.ours.factors.get(site, 1.0)
 
         def gradient(site: Site, theirs: torch.Tensor) -> torch.Tensor:
             ours = alignment.arranged(site, self.ours.gradients.get(site), theirs)
             return theirs if ours is None else ours.to(theirs.dtype)
 
         order = self.ours.whole.outputs
-        return self.torch_side.run(self.inputs, order, value, gradient if backward_too else None, jitter)
+        try:
+            return self.torch_side.run(self.inputs, order, value, gradient if backward_too else None, jitter)
+        except Exception as error:
+            if self.scale is not None:
+                error.add_note(
+                    f"This was the probe at scale {self.scale:g}. Leave it out of `scales`, or narrow `wrt`."
+                )
+            raise
 
     def _our_whole(self) -> dict[Key, torch.Tensor]:
         return {key: value for key, value in self._whole(self.ours).items() if key not in self.frozen or value.any()}
