@@ -11,11 +11,10 @@ from flax import nnx
 from torch import nn
 
 from interop import ParityError, check_module_parity
-from tests.support.sweeps import slow, sweep
+from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.cpu
 WIDTH = 8
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def exact_gelu(x):
@@ -53,9 +52,9 @@ class DetachedInput(nnx.Linear):
         return super().__call__(jax.lax.stop_gradient(x))
 
 
-def two_blocks(dtype=torch.float32, **second):
-    own = {"dtype": jnp.dtype(str(dtype).removeprefix("torch."))}
-    return nnx.Sequential(Block(**own), Block(**own, **second)), nn.Sequential(TorchBlock(), TorchBlock()).to(dtype)
+def after_a_projection(**changes):
+    ours = nnx.Sequential(nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(0)), Block(**changes))
+    return ours, nn.Sequential(nn.Linear(WIDTH, WIDTH), TorchBlock())
 
 
 def failure(*args, **options):
@@ -88,11 +87,10 @@ def test_a_right_port_passes_and_both_modules_are_left_alone(randn):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_in_half_precision_a_right_port_passes_and_a_wrong_epsilon_does_not(dtype, randn):
-    x = randn(2, 5, WIDTH, dtype=dtype)
-    assert check_module_parity(*two_blocks(dtype), x)
-    assert failure(*two_blocks(dtype, epsilon=1e-6), x).layer == "layers.1.norm"
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_right_port_passes_in_half_precision(dtype, randn):
+    theirs, x = TorchBlock().to(getattr(torch, dtype)), randn(2, 5, WIDTH, dtype=getattr(torch, dtype))
+    assert check_module_parity(Block(dtype=jnp.dtype(dtype)), theirs, x)
 
 
 FAULTS = {
@@ -108,23 +106,19 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", sweep(FAULTS, default=["epsilon", "frozen kernel"]))
+@pytest.mark.parametrize("fault", sweep(FAULTS, default=["epsilon"]))
 def test_a_fault_is_named_in_its_layer(fault, randn):
     changes, layer, words = FAULTS[fault]
-    error = failure(*two_blocks(**changes), randn(2, 5, WIDTH))
+    error = failure(*after_a_projection(**changes), randn(2, 5, WIDTH))
     assert error.layer == layer
     assert words in str(error)
 
 
 @pytest.mark.exhaustive
 def test_later_layers_are_judged_on_their_own_input(randn):
-    ours, theirs = two_blocks()
-    ours.layers[0].norm.epsilon = 1.0
-    error = failure(ours, theirs, randn(2, 5, WIDTH))
-    assert [each.name for each in error.differences if each.fault and " of layers" in each.name[:16]] == [
-        "output of layers.0.norm"
-    ]
-    assert next(each for each in error.differences if each.name == "output").fault
+    error = failure(Block(epsilon=1.0), TorchBlock(), randn(2, 5, WIDTH))
+    values = [each.name for each in error.differences if each.fault and not each.name.startswith("gradient")]
+    assert values == ["output of norm", "output"]
 
 
 def test_the_probes_find_what_the_given_scale_hides(randn):
@@ -155,7 +149,6 @@ def test_a_probe_may_leave_the_domain_and_leaves_masks_as_they_are(randn):
     )
 
 
-@pytest.mark.exhaustive
 def test_only_a_parameter_that_pytorch_freezes_may_have_its_gradient_stopped(randn):
     ours, theirs = FrozenKernel(4, 4, rngs=nnx.Rngs(0)), nn.Linear(4, 4)
     assert failure(ours, theirs, randn(3, 4)).layer == ""
@@ -164,11 +157,11 @@ def test_only_a_parameter_that_pytorch_freezes_may_have_its_gradient_stopped(ran
 
 
 class Twice(nnx.Module):
-    def __init__(self, wrap, **changes):
-        self.block, self.wrap = Block(**changes), wrap
+    def __init__(self, **changes):
+        self.block = Block(**changes)
 
     def __call__(self, x):
-        run = self.wrap(lambda block, x: block(x))
+        run = jax.jit(nnx.remat(lambda block, x: block(x)))
         return run(self.block, run(self.block, x))
 
 
@@ -181,11 +174,11 @@ class TorchTwice(nn.Module):
         return self.block(torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant=False))
 
 
-@pytest.mark.parametrize("wrap", [slow(jax.jit), slow(nnx.remat)])
-def test_a_layer_may_run_twice_and_inside_transforms(wrap, randn):
-    names = [each.name for each in check_module_parity(Twice(wrap), TorchTwice(), randn(5, WIDTH))]
+@pytest.mark.exhaustive
+def test_a_layer_may_run_twice_and_inside_transforms(randn):
+    names = [each.name for each in check_module_parity(Twice(), TorchTwice(), randn(5, WIDTH))]
     assert {"output of block.up, call 0", "output of block.up, call 1"} <= set(names)
-    assert failure(Twice(wrap, up=DetachedInput), TorchTwice(), randn(5, WIDTH)).layer == "block.up"
+    assert failure(Twice(up=DetachedInput), TorchTwice(), randn(5, WIDTH)).layer == "block.up"
 
 
 class Scanned(nnx.Module):

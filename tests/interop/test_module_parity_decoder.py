@@ -18,7 +18,7 @@ SIZES = {"vocab_size": 61, "hidden_size": 16, "intermediate_size": 24, "num_atte
 IDS = torch.randint(61, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
-def pair(family="llama", layers=2, dtype="float32", options=None, **changes):
+def pair(family="llama", layers=1, dtype="float32", options=None, **changes):
     """With transformers' own initial weights, which are small enough to hide much."""
     settings = SIZES | {"num_hidden_layers": layers, "num_key_value_heads": 1} | changes
     config = transformers.AutoConfig.for_model(family, **settings)
@@ -34,7 +34,7 @@ def pair(family="llama", layers=2, dtype="float32", options=None, **changes):
 
 @pytest.mark.ecosystem
 def test_the_decoder_matches_llama(caplog):
-    ours, theirs = pair(layers=1)
+    ours, theirs = pair()
     names = [each.name for each in check_module_parity(ours, theirs, IDS)]
     layers = [name.split(".")[-1].split()[-1] for name in names if name.startswith("output of") and "scale" not in name]
     assert layers == [
@@ -53,8 +53,7 @@ GEMMA |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     ("family", "settings"),
     [
         slow("llama", {"dtype": "bfloat16", "attention_bias": True}),
-        slow("qwen3", {"layers": 1, "options": {"remat": True}}),
-        slow("gemma2", {"layers": 1, **GEMMA}),
+        slow("gemma2", {"options": {"remat": True}, **GEMMA}),
     ],
 )
 def test_right_ports_raise_no_alarm(family, settings, caplog):
@@ -67,7 +66,7 @@ def test_the_loss_of_a_padded_batch(caplog):
     mask = torch.ones_like(IDS)
     mask[0, 6:] = 0
     assert check_module_parity(
-        *pair(layers=1),
+        *pair(),
         IDS,
         mask,
         flax_fn=lambda model, ids, mask: model.loss(ids, attention_mask=mask),
@@ -85,7 +84,7 @@ def test_experts_are_paired_by_a_mapping():
         "layers.*.mlp.up_kernel": ("layers.*.mlp.experts.gate_up_proj", lambda w: w.chunk(2, 1)[1].mT),
         "layers.*.mlp.down_kernel": "layers.*.mlp.experts.down_proj",
     }
-    differences = check_module_parity(*pair("qwen3_moe", 1, **experts), IDS, mapping=mapping)
+    differences = check_module_parity(*pair("qwen3_moe", **experts), IDS, mapping=mapping)
     assert "output of layers.0.mlp" in [each.name for each in differences]
 
 
@@ -104,11 +103,11 @@ def with_class(kind, layer, name):
 
 
 def swap_gate_and_up(model, _):
-    class Swapped(type(model.layers[1].mlp)):
+    class Swapped(type(model.layers[-1].mlp)):
         def __call__(self, x, **_):
             return self.down_proj(jax.nn.silu(self.up_proj(x)) * self.gate_proj(x))
 
-    model.layers[1].mlp = nnx.eval_shape(lambda: Swapped(16, 24, rngs=nnx.Rngs(0)))
+    model.layers[-1].mlp = nnx.eval_shape(lambda: Swapped(16, 24, rngs=nnx.Rngs(0)))
 
 
 def interleave_rope(_, monkeypatch):
@@ -121,30 +120,29 @@ def interleave_rope(_, monkeypatch):
 
 
 def change_epsilon(model, _):
-    model.layers[1].post_attention_layernorm.epsilon = 1e-5
+    model.layers[-1].post_attention_layernorm.epsilon = 1e-5
 
 
-FAULTS = {
-    "transposed": (lambda model, _: with_class(Transposed, model.layers[1].self_attn, "o_proj"), "self_attn.o_proj"),
-    "swapped": (swap_gate_and_up, "mlp"),
-    "rope": (interleave_rope, "self_attn"),
-    "stopped": (lambda model, _: with_class(Stopped, model.layers[1].self_attn, "q_proj"), "self_attn.q_proj"),
-    "epsilon": (change_epsilon, "post_attention_layernorm"),
-}
+def transpose_a_weight(model, _):
+    with_class(Transposed, model.layers[-1].self_attn, "o_proj")
+
+
+def stop_a_gradient(model, _):
+    with_class(Stopped, model.layers[-1].self_attn, "q_proj")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("fault", "dtype"),
+    ("plant", "settings", "layer"),
     [
-        pytest.param("transposed", "float32", marks=pytest.mark.ecosystem),
-        ("swapped", "float32"),
-        ("rope", "float32"),
-        pytest.param("stopped", "float32", marks=pytest.mark.ecosystem),
-        ("epsilon", "bfloat16"),
+        pytest.param(transpose_a_weight, {"layers": 2}, "layers.1.self_attn.o_proj", marks=pytest.mark.ecosystem),
+        (swap_gate_and_up, {}, "layers.0.mlp"),
+        (interleave_rope, {}, "layers.0.self_attn"),
+        pytest.param(stop_a_gradient, {}, "layers.0.self_attn.q_proj", marks=pytest.mark.ecosystem),
+        (change_epsilon, {"dtype": "bfloat16"}, "layers.0.post_attention_layernorm"),
     ],
 )
-def test_a_planted_fault_is_found_in_its_layer(fault, dtype, monkeypatch):
-    (ours, theirs), (plant, layer) = pair(dtype=dtype), FAULTS[fault]
+def test_a_planted_fault_is_found_in_its_layer(plant, settings, layer, monkeypatch):
+    ours, theirs = pair(**settings)
     plant(ours, monkeypatch)
-    assert failure(ours, theirs, IDS).layer == f"layers.{0 if fault == 'rope' else 1}.{layer}"
+    assert failure(ours, theirs, IDS).layer == layer

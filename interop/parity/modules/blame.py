@@ -1,7 +1,6 @@
 """Names the layer whose own code made the first fault."""
 
 import itertools
-import os
 from typing import NamedTuple
 
 from interop.parity.modules import paths
@@ -61,9 +60,8 @@ def _first_fault(findings: Findings) -> Key:
     return next(key for key, difference in findings.items() if difference.fault)
 
 
-def _enclosing(pairing: Pairing, *layers: str) -> str:
+def _enclosing(pairing: Pairing, path: str, *others: str) -> str:
     """The innermost layer that is or holds all of these. A list of layers has no code."""
-    path = ".".join(os.path.commonprefix([paths.split(layer) for layer in layers]))
-    while path and not callable(pairing.nodes.get(path)):
+    while path and not (callable(pairing.nodes.get(path)) and all(paths.covers(path, other) for other in others)):
         path = paths.parent(path)
     return path

@@ -1,7 +1,7 @@
 """Records what passes into and out of a Flax module's layers, and the gradients that come back.
 
-Layers run inside `jit`, `checkpoint` and `scan`, from which only a callback can bring a value out. Each callback returns
-a factor that the program goes on with, so they run in the layers' order. They are `pure_callback`s, since `checkpoint`
+Layers run inside `jit`, `checkpoint` and `scan`, from which only a callback can bring a value out. Each returns a
+factor that the program goes on with, so they run in the layers' order. They are `pure_callback`s, since `checkpoint`
 refuses any other that has a result; one that JAX drops or merges leaves its layer uncompared.
 """
 
