@@ -109,7 +109,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", sweep(FAULTS, default=["epsilon"]))
 def test_a_fault_is_named_in_its_layer(fault, randn):
     changes, layer, words = FAULTS[fault]
-    error = failure(*after_a_projection(**changes), randn(2, 5, WIDTH))
+    error = failure(*after_a_projection(**changes), randn(2, 5, WIDTH, scale=4))
     assert error.layer == layer
     assert words in str(error)
 

@@ -77,7 +77,7 @@ class FlaxSide:
                 node.set_value(weights[path])
             elif path in self._pairing.layers:
                 self._taps.attach(path, node)
-        inputs = self._structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(self._given))
+        inputs = jax.tree.unflatten(self._structure, [arrays.get(i, leaf) for i, leaf in enumerate(self._given)])
         outputs = named_outputs(self._fn(copy, *inputs))
         self._output_names = list(outputs)
         return [jnp.asarray(output) for output in outputs.values()]

@@ -28,6 +28,10 @@ class Slot:
         table = operator.attrgetter("num_embeddings", "features")(self.owner)
         return (*self.shape[:-2], *(table if self.name == "embedding" else table[::-1]))
 
+    @property
+    def one_of_stack(self) -> "Slot":
+        return dataclasses.replace(self, shape=self.shape[1:])
+
     def padded(self, value: torch.Tensor) -> torch.Tensor:
         if self.true_shape == self.shape:
             return value

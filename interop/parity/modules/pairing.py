@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
 
@@ -103,7 +103,7 @@ class Pairing:
         if self._is_ignored(path) or not hasattr(variable.get_value(), "shape"):
             return None
         slot = layouts.Slot(self.nodes.get(paths.parent(path)), paths.split(path)[-1], variable.shape)
-        if (link := self._by_formula(path, slot) or self._by_name(path, slot)) is None:
+        if (link := self._find_link(path, slot)) is None:
             is_needed = isinstance(variable, nnx.Param | nnx.BatchStat) or self._renaming.is_named(path)
             return "only Flax has it" if is_needed else None
         self.links[path] = link
@@ -116,6 +116,14 @@ class Pairing:
             origin = f"{link.sources[0]}, of shape {tuple(sources[0].shape)}"
             return f"its shape is {slot.true_shape} in Flax, but {origin}, gives {tuple(value.shape)}"
         return None
+
+    def _find_link(self, path: str, slot: layouts.Slot) -> Link | None:
+        if not (members := paths.unrolled(path, self.nodes)):
+            return self._by_formula(path, slot) or self._by_name(path, slot)
+        links = [
+            self._by_formula(each, slot.one_of_stack) or self._by_name(each, slot.one_of_stack) for each in members
+        ]
+        return None if None in links else _stacked(slot, list(filter(None, links)))
 
     def _by_formula(self, path: str, slot: layouts.Slot) -> Link | None:
         if (formula := self._renaming.formula(path)) is None:
@@ -131,27 +139,35 @@ class Pairing:
         if slot.name in _TORCH_NAMES:
             spellings += [f"{paths.parent(each)}.{_TORCH_NAMES[slot.name]}".lstrip(".") for each in spellings]
         if source := self._index.find(spellings):
-            return Link(slot, [source], functools.partial(self._rearranged, source, slot))
+            return self._by_layout(source, slot)
         if not (sources := self._index.find_stack(spellings)) or slot.shape[:1] != (len(sources),):
             return None
-        one = functools.partial(self._rearranged, sources[0], dataclasses.replace(slot, shape=slot.shape[1:]))
-        return Link(slot, sources, lambda *weights: torch.stack([one(weight) for weight in weights]))
+        return _stacked(slot, [self._by_layout(source, slot.one_of_stack) for source in sources])
 
-    def _rearranged(self, source: str, slot: layouts.Slot, weight: torch.Tensor) -> torch.Tensor:
-        return layouts.rearranged(weight, paths.split(source)[-1], self.modules[paths.parent(source)], slot)
+    def _by_layout(self, source: str, slot: layouts.Slot) -> Link:
+        name, owner = paths.split(source)[-1], self.modules[paths.parent(source)]
+        return Link(slot, [source], lambda weight: layouts.rearranged(weight, name, owner, slot))
 
     def _pair_layers(self, index: paths.Index) -> dict[str, list[str]]:
         layers = {}
         for path, node in self.nodes.items():
             if not (path and isinstance(node, nnx.Module) and callable(node)):
                 continue
-            spellings = self._renaming.spellings(path)
-            found = index.find(spellings)
-            if found and not isinstance(self.modules[found], torch.nn.ModuleList):
-                layers[path] = [found]
-            elif stack := index.find_stack(spellings):
+            members = paths.unrolled(path, self.nodes) or [path]
+            found = [index.find(self._renaming.spellings(member)) for member in members]
+            if all(each and not isinstance(self.modules[each], torch.nn.ModuleList) for each in found):
+                layers[path] = list(filter(None, found))
+            elif stack := index.find_stack(self._renaming.spellings(path)):
                 layers[path] = stack
         return layers
+
+
+def _stacked(slot: layouts.Slot, links: list[Link]) -> Link:
+    def convert(*tensors: torch.Tensor) -> torch.Tensor:
+        rest = iter(tensors)
+        return torch.stack([link.convert(*itertools.islice(rest, len(link.sources))) for link in links])
+
+    return Link(slot, [source for link in links for source in link.sources], convert)
 
 
 def _check_ignore(ignore: Collection[str], known: list[str]) -> None:

@@ -34,6 +34,19 @@ def covers(pattern: str, path: str) -> bool:
     return len(wanted) <= len(parts) and all(want in ("*", part) for want, part in zip(wanted, parts, strict=False))
 
 
+def unrolled(path: str, nodes: Mapping[str, Any]) -> list[str]:
+    """For a path in a stack of `Decoder(scan_layers=True)`, those that it stands for in the unrolled model."""
+    parts = split(path)
+    for depth in range(len(parts) - 1):
+        loops = getattr(nodes.get(".".join(parts[:depth])), "_loops", None)
+        if loops and parts[depth] == "layers":
+            firsts = [(loop, loop.start + place) for loop in loops for place in range(loop.period)]
+            loop, first = firsts[int(parts[depth + 1])]
+            numbers = (str(first + turn * loop.period) for turn in range(loop.repeats))
+            return [".".join((*parts[: depth + 1], number, *parts[depth + 2 :])) for number in numbers]
+    return []
+
+
 class Renaming:
     """Applies the caller's mapping to Flax's paths."""
 
@@ -61,10 +74,9 @@ class Renaming:
 
     def formula(self, path: str) -> tuple[list[str], Callable[..., torch.Tensor]] | None:
         key = self._key(path)
-        if key is None or isinstance(self._mapping[key], str):
+        if key is None or isinstance(target := self._mapping[key], str):
             return None
-        *names, function = self._mapping[key]
-        assert callable(function)
+        *names, function = target
         return [_filled(name, key, path) for name in names], function
 
     def _key(self, path: str) -> str | None:

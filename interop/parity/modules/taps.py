@@ -98,7 +98,7 @@ class Taps:
                 # What is normalised is the sum. Its gradient is that of the residual stream too, and so not recorded.
                 seen *= self._record(self._new_place(path, "input"), leaves[-1], False).astype(y.dtype)
             seen = self._tap(self._new_place(path, "output"), seen)
-            return structure.unflatten(seen if leaf is y else leaf for leaf in leaves)
+            return jax.tree.unflatten(structure, [seen if leaf is y else leaf for leaf in leaves])
 
         return tapped
 

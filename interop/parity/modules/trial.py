@@ -81,7 +81,8 @@ class Trial:
 
         run = functools.partial(self._following, alignment, True)
         theirs = run(None)
-        expected, whole, ours = results(theirs), self._our_whole(), {}
+        expected, whole = results(theirs), self._our_whole()
+        ours: dict[Key, torch.Tensor] = {}
         for key, gradient in expected.items():
             if isinstance(key, Site):
                 if (arranged := alignment.arranged(key, self.ours.gradients.get(key), gradient)) is not None:
