@@ -97,7 +97,6 @@ FAULTS = {
     "epsilon": ({"epsilon": 1e-6}, "layers.1.norm", "(1.norm in PyTorch), with activations of size 0.001"),
     "gelu": ({"activation": jax.nn.gelu}, "layers.1", "between layers.1.up and layers.1.down"),
     "frozen kernel": ({"up": FrozenKernel}, "layers.1.up", "gradient of layers.1.up.kernel (1.up.weight in PyTorch)"),
-    "detached input": ({"up": DetachedInput}, "layers.1.up", "gradient of the input of layers.1.up"),
     "detached activation": (
         {"activation": lambda x: exact_gelu(jax.lax.stop_gradient(x))},
         "layers.1",
@@ -178,7 +177,9 @@ class TorchTwice(nn.Module):
 def test_a_layer_may_run_twice_and_inside_transforms(randn):
     names = [each.name for each in check_module_parity(Twice(), TorchTwice(), randn(5, WIDTH))]
     assert {"output of block.up, call 0", "output of block.up, call 1"} <= set(names)
-    assert failure(Twice(up=DetachedInput), TorchTwice(), randn(5, WIDTH)).layer == "block.up"
+    error = failure(Twice(up=DetachedInput), TorchTwice(), randn(5, WIDTH), scales=())
+    assert error.layer == "block.up"
+    assert "gradient of the input of block.up, call 1" in str(error)
 
 
 class Scanned(nnx.Module):

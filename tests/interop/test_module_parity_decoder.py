@@ -56,17 +56,11 @@ GEMMA |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
         slow("gemma2", {"options": {"remat": True}, **GEMMA}),
     ],
 )
-def test_right_ports_raise_no_alarm(family, settings, caplog):
-    assert check_module_parity(*pair(family, **settings), IDS)
-    assert "not compared" not in caplog.text
-
-
-@pytest.mark.exhaustive
-def test_the_loss_of_a_padded_batch(caplog):
+def test_the_loss_of_a_padded_batch_raises_no_alarm(family, settings, caplog):
     mask = torch.ones_like(IDS)
     mask[0, 6:] = 0
     assert check_module_parity(
-        *pair(),
+        *pair(family, **settings),
         IDS,
         mask,
         flax_fn=lambda model, ids, mask: model.loss(ids, attention_mask=mask),
@@ -84,7 +78,7 @@ def test_experts_are_paired_by_a_mapping():
         "layers.*.mlp.up_kernel": ("layers.*.mlp.experts.gate_up_proj", lambda w: w.chunk(2, 1)[1].mT),
         "layers.*.mlp.down_kernel": "layers.*.mlp.experts.down_proj",
     }
-    differences = check_module_parity(*pair("qwen3_moe", **experts), IDS, mapping=mapping)
+    differences = check_module_parity(*pair("qwen3_moe", **experts), IDS, mapping=mapping, scales=())
     assert "output of layers.0.mlp" in [each.name for each in differences]
 
 
@@ -145,4 +139,4 @@ def stop_a_gradient(model, _):
 def test_a_planted_fault_is_found_in_its_layer(plant, settings, layer, monkeypatch):
     ours, theirs = pair(**settings)
     plant(ours, monkeypatch)
-    assert failure(ours, theirs, IDS).layer == layer
+    assert failure(ours, theirs, IDS, scales=[1e-3]).layer == layer

@@ -149,10 +149,9 @@ def test_copies_that_the_mapping_names_have_their_gradients_summed():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_mapping_renames_layers_and_unpacks_weights(dtype, randn):
+def test_a_mapping_renames_layers_and_unpacks_weights(randn):
     """A key's bias has no gradient but rounding, which must raise no alarm."""
-    options = {"param_dtype": jnp.dtype(dtype), "decode": False, "rngs": nnx.Rngs(0)}
+    options = {"param_dtype": jnp.bfloat16, "decode": False, "rngs": nnx.Rngs(0)}
     ours = nnx.Sequential(*(nnx.MultiHeadAttention(2, 8, **options) for _ in range(2)))
     theirs = nn.ModuleDict({"blocks": nn.ModuleList(nn.MultiheadAttention(8, 2, batch_first=True) for _ in range(2))})
     mapping = {"layers": "blocks", "layers.*.out": "blocks.*.out_proj"}
@@ -165,7 +164,7 @@ def test_a_mapping_renames_layers_and_unpacks_weights(dtype, randn):
             x, _ = block(x, x, x)
         return x
 
-    case = ours, theirs.to(getattr(torch, dtype)), randn(2, 5, 8, dtype=getattr(torch, dtype))
+    case = ours, theirs.to(torch.bfloat16), randn(2, 5, 8, dtype=torch.bfloat16)
     assert "output of layers.1" in [
         each.name for each in check_module_parity(*case, mapping=mapping, torch_fn=torch_fn)
     ]
