@@ -8,7 +8,7 @@ from flax import nnx
 
 import pallas_kernels
 from flax_modules import Decoder, DecoderConfig, Linear
-from interop import check_module_parity
+from interop import ParityError, check_module_parity
 from tests.interop.test_module_parity import failure
 from tests.support.sweeps import slow
 
@@ -67,6 +67,17 @@ def test_the_loss_of_a_padded_batch_raises_no_alarm(family, settings, caplog):
         torch_fn=lambda model, ids, mask: model(ids, mask, labels=ids.masked_fill(mask == 0, -100)).loss,
     )
     assert "not compared" not in caplog.text
+
+
+@pytest.mark.exhaustive
+def test_a_fault_in_a_loop_is_traced_to_its_stack_and_layer():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    ours, theirs = pair("gemma2", layers=4, options={"scan_layers": True}, layer_types=kinds, **GEMMA)
+    assert check_module_parity(ours, theirs, IDS, scales=())
+    ours.layers[1].pre_feedforward_layernorm.epsilon = 0.1
+    with pytest.raises(ParityError, match=r"layers\.1\.pre_feedforward_layernorm") as raised:
+        check_module_parity(ours, theirs, IDS, scales=())
+    assert raised.value.layer == "layers.1.pre_feedforward_layernorm"
 
 
 @pytest.mark.exhaustive
