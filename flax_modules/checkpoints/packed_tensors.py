@@ -1,7 +1,7 @@
 """Translates between separate projections and checkpoints that pack several into one matrix, row after row."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -76,5 +76,5 @@ def _reader(tensor: Tensor, rows: slice) -> Fetch:
     return lambda: tensor.read()[rows]
 
 
-def _joiner(fetches: tuple[Callable[[], np.ndarray], ...]) -> Fetch:
+def _joiner(fetches: tuple[Fetch, ...]) -> Fetch:
     return lambda: np.concatenate([fetch() for fetch in fetches])

@@ -198,8 +198,7 @@ class DecoderConfig:
         jax.eval_shape(lambda: self.rope_tables(np.arange(1)))
         require_full_rotation(scaling := self.rope_scaling or {})
         if schemes := self._family.rope_schemes:
-            scheme = scaling.get("rope_type", scaling.get("type", "default"))
-            require_choice(f"rope_type of {self.model_type}", scheme, sorted(set(schemes.values())))
+            require_choice(f"rope_type of {self.model_type}", rope_scheme(scaling), sorted(set(schemes.values())))
 
     def _check_values(self) -> None:
         def given(names: tuple[str, ...]) -> list[str]:
@@ -257,7 +256,12 @@ class DecoderConfig:
             raise ValueError(f"layer_types holds {SLIDING!r}, but sliding_window is None; give the window's size.")
 
 
+def rope_scheme(scaling: Mapping[str, Any]) -> Any:
+    """Older files call the entry "type"."""
+    return scaling.get("rope_type", scaling.get("type", "default"))
+
+
 def require_full_rotation(scaling: Mapping[str, Any]) -> None:
     share = scaling.get("partial_rotary_factor")
-    if share not in (None, 1) and scaling.get("rope_type", scaling.get("type")) != "proportional":
+    if share not in (None, 1) and rope_scheme(scaling) != "proportional":
         raise ValueError(f"partial_rotary_factor={share!r} is supported only by 'proportional' RoPE.")

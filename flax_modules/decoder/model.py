@@ -93,7 +93,7 @@ class Decoder(Layer):
         if scan_layers:
             self._loops = scanned.loops_of(kinds)
         self.layers = nnx.List(
-            scanned.stacks_of(kinds, block, rngs) if scan_layers else (block(kind, rngs) for kind in kinds)
+            scanned.stacks_of(self._loops, kinds, block, rngs) if self._loops else (block(kind, rngs) for kind in kinds)
         )
         self.norm = RMSNorm(config.hidden_size, **norm)
         if not config.tie_word_embeddings:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from flax_modules.decoder.config import FULL, SLIDING, DecoderConfig, require_full_rotation
+from flax_modules.decoder.config import FULL, SLIDING, DecoderConfig, require_full_rotation, rope_scheme
 from flax_modules.decoder.families import Family
 from pallas_kernels.internal import rope_scaling_keys
 
@@ -49,7 +49,7 @@ def written(config: DecoderConfig) -> dict[str, Any]:
     """The entries that `read` would turn into `config`'s. Ignored keys return too, since vLLM reads some."""
     extras, family = config.extras, config._family
     ours, unused = dict(config.rope_scaling or {}), extras.get("rope_scaling") or {}
-    scheme = ours.get("rope_type", ours.get("type", "default"))
+    scheme = rope_scheme(ours)
     if unused.get("rope_type") == scheme:
         known = set(rope_scaling_keys(scheme)) - {"rope_type"} - ({_SHARE} if scheme == "default" else set())
         ours = {key: value for key, value in unused.items() if key not in known} | ours
@@ -79,7 +79,7 @@ def _of_full_attention(entries: Mapping[str, Any]) -> tuple[dict[str, Any], Any]
     if not is_by_kind or not all(isinstance(each, Mapping | None) for each in (older, *by_kind.values())):
         raise ValueError(f"The RoPE settings {by_kind or older!r} must have an object for {FULL} and for {SLIDING}.")
     local = by_kind.get(SLIDING) or {}
-    if local.get("rope_type", local.get("type", "default")) != "default":
+    if rope_scheme(local) != "default":
         raise ValueError(f"The RoPE settings {local!r} of {SLIDING} are not supported; only {FULL} can be scaled.")
     full = {**(by_kind.get(FULL) or {"rope_type": "default"}), **older}
     return {**entries, "rope_scaling": full, _CONTEXT: None}, local.get("rope_theta", entries[_LOCAL_THETA])

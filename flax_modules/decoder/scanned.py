@@ -32,7 +32,9 @@ def loops_of(kinds: Sequence[LayerKind]) -> tuple[Loop, ...]:
     return tuple(loops)
 
 
-def stacks_of(kinds: Sequence[LayerKind], build: Callable[[LayerKind, nnx.Rngs], Block], rngs: nnx.Rngs) -> list[Block]:
+def stacks_of(
+    loops: Sequence[Loop], kinds: Sequence[LayerKind], build: Callable[[LayerKind, nnx.Rngs], Block], rngs: nnx.Rngs
+) -> list[Block]:
     def stack(kind: LayerKind, count: int) -> Block:
         blocks = jax.vmap(lambda key: build(kind, nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
         for _, variable in nnx.iter_graph(blocks):
@@ -40,7 +42,7 @@ def stacks_of(kinds: Sequence[LayerKind], build: Callable[[LayerKind, nnx.Rngs],
                 variable.set_metadata("out_sharding", (None, *split))
         return blocks
 
-    return [stack(kinds[loop.start + place], loop.repeats) for loop in loops_of(kinds) for place in range(loop.period)]
+    return [stack(kinds[loop.start + place], loop.repeats) for loop in loops for place in range(loop.period)]
 
 
 def weights_by_layer(loops: Sequence[Loop], stacks: Sequence[Block]) -> Iterator[Weights]:

@@ -78,11 +78,12 @@ def export_lora(model: nnx.Module) -> dict[str, LoraWeights]:
 
 def save_lora(model: nnx.Module, folder: str | os.PathLike, *, base_model: str | os.PathLike | None = None) -> None:
     """Writes the adapters as a folder that PEFT loads. `base_model` is recorded in it. Every process must call it."""
-    folder, packing, loops = pathlib.Path(folder).expanduser(), _packing(model), Loops(model, _layers(model))
+    folder, packing, layers = pathlib.Path(folder).expanduser(), _packing(model), _layers(model)
+    loops = Loops(model, layers)
     contents = base_weights.with_replaced(model, packed_tensors.packed_adapters(export_lora(model), packing))
     base_weights.require_base_of(loops.kernels(_adapted(model)), packing, folder)
     others = [_dotted(path) for path, module in nnx.iter_modules(model) if not isinstance(module, Adaptable)]
-    peft_folder.write(folder, contents, [*loops.by_layer(_layers(model)), *packing, *others], base_model)
+    peft_folder.write(folder, contents, [*loops.by_layer(layers), *packing, *others], base_model)
 
 
 def load_lora(model: nnx.Module, source: Source, *, param_dtype: DTypeLike = jnp.float32) -> None:

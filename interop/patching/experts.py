@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from interop import reference
-from interop.bridge import exchange
 from interop.bridge.autograd import autocast
 from interop.nn.experts import fused_moe_mlp
 from interop.patching import guards, mlp, trial
@@ -53,7 +52,7 @@ def fit(module: Any) -> PatchedExperts:
     if len(module.gate_up_proj) != count or not any(getattr(config, name, None) == count for name in _COUNTS):
         raise trial.Unfit("it holds only some of the experts")
     for stack in module.gate_up_proj, module.down_proj:
-        if not (exchange.holds_own_values(stack) and stack.dtype in guards.DTYPES):
+        if not guards.is_plain_float(stack):
             raise trial.Unfit(f"its weights are a {type(stack).__name__} of {stack.dtype}")
     has_biases = hasattr(module, "limit") and all(getattr(module, name, None) is not None for name in _BIASES)
     names, children = _STACKS + _BIASES if has_biases else _STACKS, [name for name, _ in module.named_children()]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from interop.bridge import exchange
 from interop.nn.layers import is_intercepted
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The attributes that every module has.
 BOOKKEEPING = vars(nn.Module())
 # What loading, compiling and patching leave on a module.
@@ -23,9 +23,12 @@ Settings = tuple[tuple[str, str, tuple[tuple[str, Any], ...]], ...]
 
 
 def is_served(tensor: Any) -> bool:
-    if not isinstance(tensor, Tensor):
-        return False
-    return tensor.dtype in DTYPES and (tensor.is_cuda or tensor.is_cpu) and exchange.holds_own_values(tensor)
+    return isinstance(tensor, Tensor) and (tensor.is_cuda or tensor.is_cpu) and is_plain_float(tensor)
+
+
+def is_plain_float(tensor: Tensor) -> bool:
+    """On any device, since a model may be patched on the meta device."""
+    return tensor.dtype in _DTYPES and exchange.holds_own_values(tensor)
 
 
 def would_widen(x: Tensor, other: Tensor) -> bool:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from interop import reference
-from interop.bridge import exchange
 from interop.nn import functional
 from interop.patching import guards, trial
 from pallas_kernels import Implementation
@@ -53,7 +52,7 @@ def fit(module: nn.Module) -> PatchedNorm:
         raise trial.Unfit("it is not an RMSNorm")
     trial.require_no_other_tensors(module, list(weights))
     name, own = next(iter(weights.items()), (None, None))
-    if own is not None and not (exchange.holds_own_values(own) and own.dtype in guards.DTYPES):
+    if own is not None and not guards.is_plain_float(own):
         raise trial.Unfit(f"its weight is a {type(own).__name__} of {own.dtype}")
 
     twin, values = trial.stand_in(module), trial.Values()
