@@ -315,7 +315,11 @@ ROWS = [
     _row("fused_linear_distillation_loss", _DISTILLED),
     _row("fused_linear_distillation_loss", _DISTILLED, "mask", beta=1.0, reduction="none"),
     _row("fused_linear_distillation_loss", _DISTILLED, beta=0.5, reduction="sum", accum_dtype="float32"),
-    *_head_rows("fused_linear_distillation_loss", with_teacher, "mask", "teacher_bias", beta=0.3, **_TEACHER),
+    _row("fused_linear_distillation_loss", _DISTILLED, "mask"),
+    # Under a mean these gradients are subnormal in float16, and the order of a sum decides how they round.
+    *_head_rows(
+        "fused_linear_distillation_loss", with_teacher, "mask", "teacher_bias", beta=0.3, reduction="sum", **_TEACHER
+    ),
     _row("lora_linear", adapted(_linear)),
     _row("lora_linear", adapted(_linear), "per sequence", "bias", kernel_layout="OI"),
     _row("lora_gated_mlp", adapted(_mlp)),
