@@ -95,10 +95,11 @@ def _calls_host(jaxpr: Jaxpr) -> bool:
 
 @functools.cache
 def _callbacks() -> Jaxpr:
-    def every_kind() -> None:
-        jax.pure_callback(print, None)
+    # Without a traced argument, `jax.ensure_compile_time_eval` would run them and leave nothing to see.
+    def every_kind(traced: jax.Array) -> None:
+        jax.pure_callback(print, None, traced)
         for ordered in (False, True):
-            io_callback(print, None, ordered=ordered)
-            jax.debug.callback(print, ordered=ordered)
+            io_callback(print, None, traced, ordered=ordered)
+            jax.debug.callback(print, traced, ordered=ordered)
 
-    return jax.make_jaxpr(every_kind)().jaxpr
+    return jax.make_jaxpr(every_kind)(0).jaxpr

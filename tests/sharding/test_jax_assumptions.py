@@ -1,5 +1,6 @@
 """What the planner relies on although JAX does not promise it. A failure here names the assumption that broke."""
 
+import contextlib
 import functools
 
 import jax
@@ -45,7 +46,14 @@ def test_both_passes_find_the_same_kept_arrays_among_a_pullbacks_leaves(name, mo
     ],
     ids=["pure", "io", "ordered io", "print", "ordered print"],
 )
-def test_every_callback_shows_in_a_jaxpr(callback):
+@pytest.mark.parametrize(
+    "first_use", [contextlib.nullcontext, jax.ensure_compile_time_eval], ids=["plain", "in a trial"]
+)
+def test_every_callback_shows_in_a_jaxpr(callback, first_use, capfd):
+    auto._callbacks.cache_clear()
+    with first_use():
+        auto._callbacks()
+    assert not capfd.readouterr().out
     assert auto._calls_host(jax.make_jaxpr(jax.jit(callback))(SCALE).jaxpr)
 
 
