@@ -35,7 +35,7 @@ def write(records: Mapping[str, Record], docs: pathlib.Path = DOCS) -> list[path
         return [page]
     from benchmarks import plot
 
-    steps = {key: record for key, record in records.items() if key.startswith("model/")}
+    steps = {key: record for key, record in records.items() if key.startswith("model/") and _has_peer(record)}
     written = [page]
     for name, draw, shown in (("performance.png", plot.draw, headlines), ("steps.png", plot.draw_steps, steps)):
         if shown:
@@ -77,6 +77,10 @@ def provenance(records: Mapping[str, Record]) -> str:
         )
 
     return "\n".join(note if len(keys) == 1 else f"- {named(some)}: {note}" for note, some in keys.items())
+
+
+def _has_peer(record: Record) -> bool:
+    return any(not label.startswith(OURS) for label in record["contenders"])
 
 
 def _cell(record: Record, label: str) -> str:

@@ -69,8 +69,9 @@ def test_the_plot_of_steps_shows_the_fastest_peer_that_is_right(tmp_path):
     figures = pytest.importorskip("matplotlib.figure")
     (tmp_path / "performance.md").write_text("")
     contenders = RECORD["contenders"] | {"ours, tiled": entry(9, 1), "slower": entry(20, 1)}
+    steps = {"model/one": contenders, "model/alone": {"ours": entry(7, 1), "ours, unrolled": entry(8, 1)}}
     with mock.patch.object(figures.Figure, "savefig", autospec=True) as save:
-        report.write({"model/one": RECORD | {"contenders": contenders, "headline": False}}, tmp_path)
+        report.write({key: RECORD | {"contenders": each, "headline": False} for key, each in steps.items()}, tmp_path)
     figure, path = save.call_args.args
     assert [text.get_text() for text in figure.axes[0].texts] == ["12 ms, pallas-kernels", "11 ms, plain XLA"]
     assert path == tmp_path / "steps.png"
