@@ -10,6 +10,7 @@ import jax
 import pallas_kernels
 from benchmarks.case import LIGER_AT_ITS_BEST, OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
 from benchmarks.cases import model
+from benchmarks.model import peers as model_peers
 from benchmarks.model import steps
 
 _LOSS_SHAPES = {
@@ -42,12 +43,12 @@ def _patched_step(small: bool) -> Case:
     case = model.step_case("llama-1b", "Llama 3.2 1B in transformers", config, shape[0], shape[1])
 
     def patched(**options: Any) -> Torch:
-        build = functools.partial(steps.transformers_with_ours, config, **options)
-        return Torch(build, arrange=steps.in_torch_order, wall_clock=True)
+        build = functools.partial(model_peers.with_ours, config, **options)
+        return Torch(build, arrange=model_peers.in_torch_order, wall_clock=True)
 
     contenders = {OURS: patched(), "ours, loss alone": patched(parts=["loss"])}
     contenders |= {f"ours, loss and {part}": patched(parts=["loss", part]) for part in ("mlp", "rms_norm", "rope")}
-    peers = {"transformers": patched(parts=[]), "Liger": case.contenders["transformers with Liger"]}
+    peers = {"transformers": patched(parts=[]), "Liger": case.contenders[model.LIGER]}
     return dataclasses.replace(case, floor=case.contenders[OURS], contenders=contenders | peers, reference="floor")
 
 

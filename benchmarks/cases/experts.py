@@ -59,7 +59,7 @@ def _case(name: str, title: str, layer: _Layer, skewed: bool = False, repeats: i
     }
     if repeats == 1:
         contenders["PyTorch's grouped product"] = Torch(_grouped_torch)
-        contenders["Liger"] = Torch(_liger, arrange=_as_liger_stores_them, checked=False)
+        contenders["Liger"] = Torch(_liger, arrange=_as_liger_stores_them)
     return Case(
         name=name,
         title=title,
@@ -105,4 +105,10 @@ def _liger() -> Callable[..., Any]:
     def layer(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any) -> Any:
         return LigerFusedMoEFunction.apply(x, gate_up, down, ids.int(), weights)
 
-    return torch_forward_backward(layer, (0, 1, 2, 4))
+    as_stored = torch_forward_backward(layer, (0, 1, 2, 4))
+
+    def step(*inputs: Any) -> Any:
+        y, (dx, dgate_up, ddown, dweights) = as_stored(*inputs)
+        return y, (dx, *dgate_up.mT.chunk(2, dim=2), ddown.mT, dweights)
+
+    return step

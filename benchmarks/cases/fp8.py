@@ -8,31 +8,33 @@ from typing import Any
 import pallas_kernels as pk
 from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, torch_forward_backward
 from benchmarks.cases import mlp, model
-from benchmarks.model import steps
+from benchmarks.model import peers, steps
 from flax_modules import DecoderConfig
 
 _BFLOAT16 = "ours, bfloat16"
 _ALL = (0, 1, 2, 3)
-_EIGHT_LAYERS = dataclasses.replace(
-    steps.LLAMA_1B, hidden_size=4096, intermediate_size=14336, num_hidden_layers=8, tie_word_embeddings=False
-)
+_TORCHAO = "torchao, row-wise"
 
 
 def cases(small: bool) -> list[Case]:
-    def step(name: str, title: str, config: DecoderConfig, batch: int, length: int, **goals: Any) -> Case:
+    def step(name: str, title: str, config: DecoderConfig, batch: int, length: int, peer: str, **goals: Any) -> Case:
         config, batch, length = (steps.shrunk(config), 2, 16) if small else (config, batch, length)
-        contenders = {OURS: Jax(steps.ours(config, fp8=True)), _BFLOAT16: Jax(steps.ours(config))}
+        build = functools.partial(peers.with_torchao if peer == _TORCHAO else peers.with_liger, config)
+        contenders: dict[str, Jax | Torch] = {
+            OURS: Jax(steps.ours(config, fp8=True)),
+            _BFLOAT16: Jax(steps.ours(config)),
+            peer: Torch(build, arrange=peers.in_torch_order),
+        }
         # In a random model, 4% in each product grows to 70% in the first layer's gradients, in torchao's recipe too.
-        # So the check is of the loss and the last norm's gradient.
-        changes: dict[str, Any] = {"floor": _BFLOAT16, "reference": _BFLOAT16, "tolerance": 0.4}
-        changes["sample"] = lambda leaves: [leaves[0], leaves[-1]]
+        check: dict[str, Any] = {"reference": _BFLOAT16, "sample": model.loss_and_last_norm, "tolerance": 0.4}
         case = model.step_case(name, title, config, batch, length, **goals)
-        return dataclasses.replace(case, contenders=contenders, **changes)
+        return dataclasses.replace(case, contenders=contenders, floor=_BFLOAT16, **check)
 
+    llama: dict[str, Any] = {"target_ms": 200, "target_scratch_mib": 13500}
     return [
         _mlp(mlp.cases(small)[0]),
-        step("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, target_ms=200, target_scratch_mib=13500),
-        step("llama-8b", "Eight layers of Llama 3 8B", _EIGHT_LAYERS, 2, 8192, target=1 / 1.25),
+        step("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, model.LIGER, **llama),
+        step("llama-8b", "Eight layers of Llama 3 8B", steps.LLAMA_8B_EIGHT_LAYERS, 2, 8192, _TORCHAO, target=1 / 1.25),
     ]
 
 
@@ -44,7 +46,7 @@ def _mlp(in_bfloat16: Case) -> Case:
         OURS: ours(),
         "ours, XLA path": ours(implementation="xla"),
         _BFLOAT16: in_bfloat16.contenders[OURS],
-        "torchao, row-wise": Torch(_torchao),
+        _TORCHAO: Torch(_torchao),
     }
     goals: dict[str, Any] = {"target": 0.66, "target_scratch_mib": 1600, "headline": False}
     return dataclasses.replace(in_bfloat16, contenders=contenders, reference=_BFLOAT16, tolerance=0.1, **goals)

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from benchmarks.case import OURS, Case, Jax, Torch
-from benchmarks.model import steps
+from benchmarks.model import peers, steps
 from flax_modules import Decoder, DecoderConfig
 
 _PLAIN = "plain JAX"
+LIGER = "transformers with Liger"
 
 
 def cases(small: bool) -> list[Case]:
@@ -24,12 +25,19 @@ def cases(small: bool) -> list[Case]:
     llama = steps.shrunk(steps.LLAMA_1B) if small else steps.LLAMA_1B
     others = {"ours, tiled MLP": Jax(steps.ours(llama, tiled_mlp=True)), _PLAIN: Jax(steps.plain_jax(llama))}
     packed: dict[str, Any] = {"packed": True, "target_ms": 220, "target_scratch_mib": 15600}
+    experts = case("qwen3-moe", "Eight layers of Qwen3 30B-A3B", steps.QWEN3_30B_EIGHT_LAYERS, 4, 4096)
     return [
         dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
         case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
         _in_a_loop(dense, llama),
+        # transformers routes by bfloat16 logits, so some tokens reach other experts there.
+        dataclasses.replace(experts, sample=loss_and_last_norm),
     ]
+
+
+def loss_and_last_norm(leaves: list[jax.Array]) -> list[jax.Array]:
+    return [leaves[0], leaves[-1]]
 
 
 def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
@@ -48,7 +56,7 @@ def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
 def step_case(
     name: str, title: str, config: DecoderConfig, batch: int, length: int, packed: bool = False, **goals: Any
 ) -> Case:
-    peer = functools.partial(steps.transformers_with_liger, config, packed=packed)
+    peer = functools.partial(peers.with_liger, config, packed=packed)
     return Case(
         name=name,
         title=title,
@@ -57,7 +65,7 @@ def step_case(
         floor=None,
         contenders={
             OURS: Jax(steps.ours(config, packed=packed)),
-            "transformers with Liger": Torch(peer, arrange=steps.in_torch_order),
+            LIGER: Torch(peer, arrange=peers.in_torch_order),
         },
         # Where plain JAX has no step that fits, the check is that transformers agrees with us.
         reference=OURS,

@@ -21,7 +21,7 @@ import optax
 from flax import nnx
 
 from benchmarks import results
-from benchmarks.model import steps
+from benchmarks.model import peers, steps
 from benchmarks.runners import logged_implementations
 from examples.text import batch_at, read_text
 from examples.tokenizing import encode, new_tokenizer
@@ -109,10 +109,10 @@ def _transformers_curve(run: Run, batches: np.ndarray, dtype: str, seed: int) ->
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = steps.empty_transformers_model(run.config)
+    model = peers.empty_model(run.config)
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     masters = {name: torch.tensor(weight, device=device) for name, weight in run.weights(shapes, seed).items()}
-    steps.assign_weights(model, {name: master.to(getattr(torch, dtype), copy=True) for name, master in masters.items()})
+    peers.assign_weights(model, {name: master.to(getattr(torch, dtype), copy=True) for name, master in masters.items()})
     wide, narrow = list(masters.values()), [model.get_parameter(name) for name in masters]
     gradients = [torch.empty_like(master) for master in wide]
     for master, gradient in zip(wide, gradients, strict=True):

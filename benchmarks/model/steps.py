@@ -1,8 +1,7 @@
-"""Each contender's training step: `(weights, ids) -> (loss, gradients)`, both under transformers' names."""
+"""The models, and each one's step in JAX: `(weights, ids) -> (loss, gradients)`, both under transformers' names."""
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +13,12 @@ from benchmarks import documents
 from benchmarks.case import normal
 from benchmarks.model import plain
 from flax_modules import Decoder, DecoderConfig
-from flax_modules.decoder import config_json
+from flax_modules.layers.parameters import variable_of
 
 type Weights = dict[str, jax.Array]
 type Step = Callable[..., tuple[Any, dict[str, Any]]]
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # As examples/train.py compiles its step.
 CUBLAS_ONLY: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 LLAMA_1B = DecoderConfig(
@@ -50,11 +49,32 @@ GEMMA2_2B = DecoderConfig(
     attn_logit_softcapping=50.0,
     final_logit_softcapping=30.0,
 )
+LLAMA_8B_EIGHT_LAYERS = dataclasses.replace(
+    LLAMA_1B, hidden_size=4096, intermediate_size=14336, num_hidden_layers=8, tie_word_embeddings=False
+)
+QWEN3_30B_EIGHT_LAYERS = DecoderConfig(
+    model_type="qwen3_moe",
+    vocab_size=151936,
+    hidden_size=2048,
+    intermediate_size=6144,
+    num_hidden_layers=8,
+    num_attention_heads=32,
+    num_key_value_heads=4,
+    head_dim=128,
+    rope_theta=1e6,
+    num_experts=128,
+    num_experts_per_tok=8,
+    moe_intermediate_size=768,
+    norm_topk_prob=True,
+)
 
 
 def shrunk(config: DecoderConfig) -> DecoderConfig:
     """One small layer of the same kind."""
-    sizes: dict[str, Any] = {"vocab_size": 500, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
+    # Only the embedding is given to the peers without its padding.
+    sizes["vocab_size"] = 500 if config.tie_word_embeddings else 512
+    sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if config.num_experts else {}
     heads: dict[str, Any] = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": None}
     return dataclasses.replace(config, **sizes, **heads, layer_types=config.layer_types and config.layer_types[:1])
 
@@ -103,71 +123,6 @@ def plain_jax(config: DecoderConfig, *, remat: bool = False) -> Step:
     return lambda weights, padded, ids: jax.value_and_grad(loss)(weights, ids)
 
 
-def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[Weights, jax.Array]:
-    return {name: weight.T if "_proj" in name else weight for name, weight in weights.items()}, ids
-
-
-def transformers_with_liger(config: DecoderConfig, *, packed: bool = False) -> Step:
-    from liger_kernel import transformers as liger
-
-    family = config.model_type
-    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    stock_layers = {name: layer for name, layer in vars(modeling).items() if name.endswith(("RMSNorm", "MLP"))}
-    getattr(liger, f"apply_liger_kernel_to_{family}")()
-    # SDPA has no softcap, and would pack through a dense mask.
-    model = empty_transformers_model(config, "flex_attention" if packed or config.attn_logit_softcapping else "sdpa")
-    # Liger replaces them for the whole process, in which other cases time the stock ones.
-    vars(modeling).update(stock_layers)
-    return _transformers_step(model, packed)
-
-
-def transformers_with_ours(config: DecoderConfig, **options: Any) -> Step:
-    """`options` are those of `patch_model`."""
-    import interop
-
-    interop.patch_model(model := empty_transformers_model(config), **options)
-    return _transformers_step(model, packed=False)
-
-
-def _transformers_step(model: Any, packed: bool) -> Step:
-    import torch
-
-    @functools.cache
-    def positions_like(shape: tuple[int, int], device: Any) -> Any:
-        return torch.from_numpy(documents.position_ids(shape[1])).long().repeat(shape[0], 1).to(device)
-
-    def step(weights: dict[str, Any], ids: Any) -> tuple[Any, dict[str, Any]]:
-        if model.get_parameter(EMBEDDING).data_ptr() != weights[EMBEDDING].data_ptr():
-            assign_weights(model, weights)
-        positions = positions_like(ids.shape, ids.device) if packed else None
-        labels = ids if positions is None else ids.masked_fill(positions == 0, -100)
-        loss = model(input_ids=ids, position_ids=positions, labels=labels, use_cache=False).loss
-        gradients = zip(weights, torch.autograd.grad(loss, [*map(model.get_parameter, weights)]), strict=True)
-        return loss, {name: gradient.T if "_proj" in name else gradient for name, gradient in gradients}
-
-    return step
-
-
-def empty_transformers_model(config: DecoderConfig, attention: str = "sdpa") -> Any:
-    import torch
-    import transformers
-
-    settings = transformers.AutoConfig.for_model(**config_json.to_json(config, "float32"))
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention)
-    if hasattr(model.model.embed_tokens, "embed_scale"):
-        model.model.embed_tokens.embed_scale = torch.tensor(config.hidden_size**0.5)
-    model.model.rotary_emb = type(model.model.rotary_emb)(settings)
-    return model.train()
-
-
-def assign_weights(model: Any, weights: dict[str, Any]) -> None:
-    """Makes the tensors of `weights` the parameters of a transformers model with a tied head."""
-    model.load_state_dict(weights | {"lm_head.weight": weights[EMBEDDING]}, assign=True)
-    model.lm_head.weight = model.model.embed_tokens.weight
-    model.to(weights[EMBEDDING].device)
-
-
 def _packing(ids: jax.Array) -> dict[str, jax.Array]:
     """Behind a barrier, so that XLA works out nothing from them beforehand."""
     return {"position_ids": jax.lax.optimization_barrier(jnp.tile(documents.position_ids(ids.shape[1]), (len(ids), 1)))}
@@ -178,8 +133,9 @@ def _abstract(config: DecoderConfig, **options: Any) -> Decoder:
 
 
 def _by_name(model: Decoder) -> dict[str, Any]:
-    """The model's leaves, in order."""
-    return {
-        f"model.{jax.tree_util.keystr(path[:-2], simple=True, separator='.')}.weight": leaf
-        for path, leaf in jax.tree.leaves_with_path(model)
-    }
+    """The model's leaves, in order. A stack of layers goes by its first one."""
+    leaves, structure = jax.tree.flatten(model)
+    names: dict[int, str] = {}
+    for name, (param, _) in jax.tree.unflatten(structure, range(len(leaves)))._weights().items():
+        names.setdefault(variable_of(param).get_value(), name)
+    return {names[place]: leaf for place, leaf in enumerate(leaves)}

@@ -1,0 +1,113 @@
+"""The steps of `steps.py` in transformers: stock, with Liger, with torchao's FP8, and patched by us."""
+
+import dataclasses
+import functools
+import importlib
+import json
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import documents
+from benchmarks.model.steps import EMBEDDING, HEAD, Step, Weights
+from flax_modules import DecoderConfig
+from flax_modules.decoder import config_json
+
+_GATE_STACK = "experts.gate_proj.weight"
+
+
+def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[Weights, jax.Array]:
+    found = {
+        name.replace(".router.", ".gate."): weight.mT if _is_kernel(name, weight) else weight
+        for name, weight in weights.items()
+    }
+    for layer in [name.removesuffix(_GATE_STACK) for name in found if name.endswith(_GATE_STACK)]:
+        gate, up, down = (found.pop(f"{layer}experts.{part}_proj.weight") for part in ("gate", "up", "down"))
+        found |= {f"{layer}experts.gate_up_proj": jnp.concatenate([gate, up], 1), f"{layer}experts.down_proj": down}
+    return found, ids
+
+
+def with_liger(config: DecoderConfig, *, packed: bool = False) -> Step:
+    from liger_kernel import transformers as liger
+
+    family = config.model_type
+    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    # SDPA has no softcap, and would pack through a dense mask.
+    model = empty_model(config, "flex_attention" if packed or config.attn_logit_softcapping else "sdpa")
+    # Liger also replaces functions and classes for the whole process, in which other contenders need the stock ones.
+    stock = dict(vars(modeling))
+    getattr(liger, f"apply_liger_kernel_to_{family}")(model=model)
+    replaced = {name: value for name, value in vars(modeling).items() if value is not stock[name]}
+    vars(modeling).update(stock)
+    return mock.patch.multiple(modeling, **replaced)(_step(model, packed))
+
+
+def with_torchao(config: DecoderConfig) -> Step:
+    """The row-wise recipe in every projection. Each layer and the loss run under `torch.compile`."""
+    import torch
+    from torchao import float8
+
+    model = empty_model(config)
+    recipe = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    recipe = dataclasses.replace(recipe, emulate=not torch.cuda.is_available())
+    float8.convert_to_float8_training(model.model.layers, config=recipe)
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    return _step(model)
+
+
+def with_ours(config: DecoderConfig, **options: Any) -> Step:
+    """`options` are those of `patch_model`."""
+    import interop
+
+    interop.patch_model(model := empty_model(config), **options)
+    return _step(model)
+
+
+def empty_model(config: DecoderConfig, attention: str = "sdpa") -> Any:
+    import torch
+    import transformers
+
+    # As from a file: transformers takes no tuple for a list.
+    settings = transformers.AutoConfig.for_model(**json.loads(json.dumps(config_json.to_json(config, "float32"))))
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation=attention)
+    if hasattr(model.model.embed_tokens, "embed_scale"):
+        model.model.embed_tokens.embed_scale = torch.tensor(config.hidden_size**0.5)
+    model.model.rotary_emb = type(model.model.rotary_emb)(settings)
+    return model.train()
+
+
+def assign_weights(model: Any, weights: dict[str, Any]) -> None:
+    """Makes the tensors of `weights` the parameters of a transformers model."""
+    model.load_state_dict({HEAD: weights[EMBEDDING]} | weights, assign=True)
+    if HEAD not in weights:
+        model.lm_head.weight = model.model.embed_tokens.weight
+    model.to(weights[EMBEDDING].device)
+
+
+def _step(model: Any, packed: bool = False) -> Step:
+    import torch
+
+    @functools.cache
+    def positions_like(shape: tuple[int, int], device: Any) -> Any:
+        return torch.from_numpy(documents.position_ids(shape[1])).long().repeat(shape[0], 1).to(device)
+
+    def step(weights: dict[str, Any], ids: Any) -> tuple[Any, dict[str, Any]]:
+        if model.get_parameter(EMBEDDING).data_ptr() != weights[EMBEDDING].data_ptr():
+            assign_weights(model, weights)
+        positions = positions_like(ids.shape, ids.device) if packed else None
+        labels = ids if positions is None else ids.masked_fill(positions == 0, -100)
+        loss = model(input_ids=ids, position_ids=positions, labels=labels, use_cache=False).loss
+        gradients = zip(weights, torch.autograd.grad(loss, [*map(model.get_parameter, weights)]), strict=True)
+        # The experts' stacks stay as transformers has them: the check would copy them, and they fill the card.
+        return loss, {name: each.T if each.ndim == 2 and _is_kernel(name, each) else each for name, each in gradients}
+
+    return step
+
+
+def _is_kernel(name: str, weight: Any) -> bool:
+    return weight.ndim > 1 and name != EMBEDDING

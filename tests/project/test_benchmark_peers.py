@@ -1,0 +1,78 @@
+"""The benchmark's transformers steps compute what ours do, and leave each other alone."""
+
+import importlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.model import peers, steps
+
+pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
+
+MODELS = {
+    "tied": steps.LLAMA_1B,
+    "gemma": steps.GEMMA2_2B,
+    "untied": steps.LLAMA_8B_EIGHT_LAYERS,
+    "experts": steps.QWEN3_30B_EIGHT_LAYERS,
+}
+
+
+def float32_inputs(config):
+    weights, padded, ids = steps.inputs(config, 2, 16, jax.random.key(0))
+    return *jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (weights, padded)), ids
+
+
+def as_tensors(inputs):
+    weights, ids = jax.tree.map(lambda leaf: torch.tensor(np.asarray(leaf)), peers.in_torch_order(*inputs))
+    return weights, ids.long()
+
+
+def worst_error(config, step, **options):
+    inputs = float32_inputs(config)
+    loss, gradients = jax.jit(steps.ours(config, dtype=jnp.float32, **options))(*inputs)
+    gradients[steps.EMBEDDING] = gradients[steps.EMBEDDING][: config.vocab_size]
+    expected, _ = peers.in_torch_order(gradients, None, None)
+    their_loss, theirs = step(*as_tensors(inputs))
+    assert theirs.keys() == expected.keys()
+    assert max(theirs) == max(gradients) == "model.norm.weight", "what `loss_and_last_norm` takes"
+    np.testing.assert_allclose(their_loss.item(), loss, rtol=1e-4)
+    flipped = {name: each.T if each.ndim == 2 and name != steps.EMBEDDING else each for name, each in theirs.items()}
+    return max(np.linalg.norm(flipped[name].numpy() - each) / np.linalg.norm(each) for name, each in expected.items())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_transformers_gets_our_weights(name):
+    config = steps.shrunk(MODELS[name])
+    assert worst_error(config, peers.with_ours(config, parts=[])) < 1e-4
+
+
+def test_torchao_runs_every_projection_in_fp8():
+    pytest.importorskip("torchao")
+    config = steps.shrunk(steps.LLAMA_8B_EIGHT_LAYERS)
+    with torch.compiler.set_stance("force_eager"):
+        assert 0.01 < worst_error(config, peers.with_torchao(config)) < 0.15
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_liger_patches_nothing_outside_its_own_step(name):
+    pytest.importorskip("liger_kernel")
+    config = steps.shrunk(MODELS[name])
+    modeling = importlib.import_module(f"transformers.models.{config.model_type}.modeling_{config.model_type}")
+    causal_lm = type(peers.empty_model(config))
+
+    def makers(model):
+        layer = model.model.layers[0]
+        forwards = (each.forward for each in (model, layer.input_layernorm, getattr(layer.mlp, "experts", layer.mlp)))
+        return {each.__module__.partition(".")[0] for each in (*forwards, modeling.apply_rotary_pos_emb)}
+
+    stock = dict(vars(modeling)), causal_lm.forward
+    # Liger's kernels need a GPU, so the step only says whose code it would run.
+    with mock.patch.object(peers, "_step", lambda model, packed: lambda: makers(model)):
+        step = peers.with_liger(config)
+    assert makers(peers.empty_model(config)) == {"transformers"}
+    assert step() == {"liger_kernel"}
+    assert (dict(vars(modeling)), causal_lm.forward) == stock
