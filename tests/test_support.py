@@ -83,3 +83,41 @@ def test_a_barrier_that_outlives_its_kernel_is_found():
     leak = pytest.raises(AssertionError, match="Barrier remains allocated")
     with leak, jax_internals.never_freeing_barriers(), kernels.running_kernels():
         run_kernel(copy, scratch_types=[plgpu.Barrier()])
+
+
+def write_own_row_often(x, y):
+    row = jax.lax.axis_index("block")
+    jax.lax.fori_loop(0, 8, lambda _, __: y.__setitem__(row, x[...]), None)
+
+
+def write_one_row_from_every_block(x, y):
+    jax.lax.fori_loop(0, 8, lambda _, __: y.__setitem__(0, x[...]), None)
+
+
+def run_blocks_on_every_device(body):
+    out_type = jax.ShapeDtypeStruct((4, 128), jnp.float32)
+    kernel = plgpu.kernel(body, out_type=out_type, grid=(4,), grid_names=("block",))
+    mesh = jax.make_mesh((8,), ("data",))
+    sharded = jax.shard_map(kernel, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("data"), check_vma=False)
+    return jax.block_until_ready(jax.jit(sharded)(np.ones(128, np.float32)))
+
+
+def test_a_block_never_races_with_itself_while_other_devices_finish_theirs():
+    with kernels.running_kernels():
+        for _ in range(3):
+            assert np.asarray(run_blocks_on_every_device(write_own_row_often)).all()
+
+
+def test_a_race_between_blocks_is_found_on_several_devices():
+    with pytest.raises(Exception, match=r"found a race|RACE DETECTED"), kernels.running_kernels():
+        run_blocks_on_every_device(write_one_row_from_every_block)
+
+
+def test_a_fault_on_several_devices_raises_and_spares_the_next_kernel():
+    def write_past_the_end(x, y):
+        y[jax.lax.axis_index("block") + 1] = x[...]
+
+    with pytest.raises(Exception, match=r"Out-of-bounds"), kernels.running_kernels():
+        run_blocks_on_every_device(write_past_the_end)
+    with kernels.running_kernels():
+        assert np.asarray(run_blocks_on_every_device(write_own_row_often)).all()

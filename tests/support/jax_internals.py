@@ -7,7 +7,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import callback, compiler, effects, xla_bridge
+from jax._src import callback, compiler, dispatch, effects, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
@@ -25,10 +25,26 @@ def prepare_interpreter():
     callback.io_callback_impl = _call_with_numpy
     # Each warpgroup is a program on the first CPU device, which runs 32 at once. Those of several devices would fill
     # that with parts of clusters, each waiting for the rest of its own.
-    thread_map._thread_map_callback = _between_clusters(thread_map._thread_map_callback)
-    # A device that has finished a cluster resets the accumulators' numbers of all devices, even of one that is running.
+    thread_map._thread_map_callback = _failing_last(_between_clusters(thread_map._thread_map_callback))
+    # A device that has finished a cluster resets the clocks and accumulators of all devices, even of a running one.
     memory = shared_memory.GPUSharedMemory
     memory.reset_per_cluster_state = _between_clusters(memory.reset_per_cluster_state)
+    thread_map.thread_map = _never_inline_on_a_mesh(thread_map.thread_map)
+
+
+def _never_inline_on_a_mesh(run_threads):
+    """A cluster of one warpgroup would run inline, outside the lock, and race with itself once its clock is reset."""
+
+    def run(warpgroup, count, *args, **kwargs):
+        if count > 1 or not jax.sharding.get_abstract_mesh().manual_axes:
+            return run_threads(warpgroup, count, *args, **kwargs)
+
+        def beside_an_idle_thread(thread, token, *args):
+            return jax.lax.cond(thread == 0, lambda: warpgroup(thread, token, *args), lambda: token)
+
+        return run_threads(beside_an_idle_thread, 2, *args, **kwargs)
+
+    return run
 
 
 def _check_barriers_when_all_devices_are_done():
@@ -61,6 +77,16 @@ def _between_clusters(fn):
     return locked
 
 
+def _failing_last(run_cluster):
+    """A device that fails waits for the others, which may be waiting for the lock."""
+
+    def run(*args, on_exception):
+        with contextlib.ExitStack() as afterwards:
+            return run_cluster(*args, on_exception=functools.partial(afterwards.callback, on_exception))
+
+    return run
+
+
 def _call_with_numpy(*args, callback, **_):
     # Given JAX arrays, the interpreter dispatches work while it holds its lock, and can deadlock on several devices.
     values = (arg.item() if arg.ndim == 0 and arg.dtype == np.int32 else np.array(arg) for arg in args)
@@ -82,6 +108,8 @@ def race_reports():
             yield detectors
         except BaseException:
             gpu_callbacks.reset_gpu_interpret_mode_state()
+            # The token that orders callbacks would hand this failure to every later test.
+            dispatch.runtime_tokens.clear()
             raise
 
 
