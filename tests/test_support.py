@@ -90,8 +90,11 @@ def write_own_row_often(x, y):
     jax.lax.fori_loop(0, 8, lambda _, __: y.__setitem__(row, x[...]), None)
 
 
-def write_one_row_from_every_block(x, y):
-    jax.lax.fori_loop(0, 8, lambda _, __: y.__setitem__(0, x[...]), None)
+def write_own_row_and_the_next(x, y):
+    """No two blocks reach one row at the same step."""
+    row = jax.lax.axis_index("block")
+    y[row] = x[...]
+    y[(row + 1) % 4] = x[...]
 
 
 def run_blocks_on_every_device(body):
@@ -110,7 +113,7 @@ def test_a_block_never_races_with_itself_while_other_devices_finish_theirs():
 
 def test_a_race_between_blocks_is_found_on_several_devices():
     with pytest.raises(Exception, match=r"found a race|RACE DETECTED"), kernels.running_kernels():
-        run_blocks_on_every_device(write_one_row_from_every_block)
+        run_blocks_on_every_device(write_own_row_and_the_next)
 
 
 def test_a_fault_on_several_devices_raises_and_spares_the_next_kernel():

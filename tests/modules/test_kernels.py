@@ -85,8 +85,7 @@ INTERPRETED = [
 def test_gradients_through_the_kernels(name, shape, kind):
     weights, exact, limits = reference(name)
     options = {"fsdp_axis": "data", "param_dtype": jnp.bfloat16, "implementation": "mosaic"}
-    # The ops' own tests look for races. On several devices the detector sets a warpgroup against itself.
-    with running_kernels(detect_races=False), on_mesh(shape, kind):
+    with running_kernels(), on_mesh(shape, kind):
         layer = nnx.eval_shape(lambda: LAYERS[name][0](rngs=nnx.Rngs(0), **options))
         layer.load_weights(weights)
         lowered = jax.jit(with_gradients(call)).lower(layer, put(X, "data"))

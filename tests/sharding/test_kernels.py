@@ -17,15 +17,14 @@ from tests.support import kernels
 from tests.support.accuracy import normal
 from tests.support.sweeps import sweep
 
-# The interpreter makes all devices meet after each kernel, and no signal ends that wait if one of them fails.
-pytestmark = [pytest.mark.cpu, pytest.mark.timeout(300, method="thread")]
+pytestmark = pytest.mark.cpu
 
 BF16 = jnp.bfloat16
 
 
 @pytest.fixture(autouse=True)
 def _interpreted():
-    with kernels.running_kernels(detect_races=False):
+    with kernels.running_kernels():
         yield
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from unittest import mock
 
@@ -28,8 +29,24 @@ def prepare_interpreter():
     thread_map._thread_map_callback = _failing_last(_between_clusters(thread_map._thread_map_callback))
     # A device that has finished a cluster resets the clocks and accumulators of all devices, even of a running one.
     memory = shared_memory.GPUSharedMemory
-    memory.reset_per_cluster_state = _between_clusters(memory.reset_per_cluster_state)
+    memory.reset_per_cluster_state = _between_clusters(_unordering_clusters(memory.reset_per_cluster_state))
     thread_map.thread_map = _never_inline_on_a_mesh(thread_map.thread_map)
+
+
+def _unordering_clusters(reset):
+    """Each cluster's clocks start at zero, so two clusters would race only where they met at the very same step."""
+    numbers = itertools.count(1)
+
+    def reset_and_number(memory):
+        reset(memory)
+        number = next(numbers)
+        # One entry rises and one falls, so no cluster is before another. They belong to warps, which never run apart.
+        warps = [at for thread, at in memory.all_concurrent_threads.items() if isinstance(thread, shared_memory.Warp)]
+        for clocks in memory.clocks.values():
+            for clock in clocks.generic_clock, clocks.async_smem_clock:
+                clock.clock[warps[:2]] = number, 2**30 - number
+
+    return reset_and_number
 
 
 def _never_inline_on_a_mesh(run_threads):

@@ -13,12 +13,12 @@ def on_gpu():
 
 
 @contextlib.contextmanager
-def running_kernels(detect_races=True):
+def running_kernels():
     """Without a GPU, kernels traced in this context are interpreted, and a race or a leaked barrier fails the test."""
     if on_gpu():
         yield
         return
-    params = plgpu.InterpretGPUParams(detect_races=detect_races)
+    params = plgpu.InterpretGPUParams(detect_races=True)
     jax_internals.leaked_barriers.clear()
     with jax_internals.race_reports() as detectors, plgpu.force_gpu_interpret_mode(params):
         yield
