@@ -8,6 +8,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The size of XLA's CPU thread pool. An interpreted kernel can block a thread for each of the 8 devices and for each of
 # a cluster's 6 warpgroups, and hangs if none is left to work.
 os.environ.setdefault("PJRT_NPROC", "16")
+# Devices take turns in the interpreter, so the first may wait at a collective past the 40 s after which XLA aborts.
+os.environ["XLA_FLAGS"] = f"--xla_cpu_collective_call_terminate_timeout_seconds=300 {os.environ.get('XLA_FLAGS', '')}"
 # Most of a test's time goes to compiling. Workers, the processes that tests start and later runs share the results.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(pathlib.Path(__file__).parents[1] / "build/compilation-cache"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -80,7 +80,7 @@ def test_a_barrier_that_outlives_its_kernel_is_found():
 
     with kernels.running_kernels():
         assert run_kernel(copy, scratch_types=[plgpu.Barrier()]).all()
-    leak = pytest.raises(AssertionError, match="Barrier remains allocated")
+    leak = pytest.raises(Exception, match="Barrier remains allocated")
     with leak, jax_internals.never_freeing_barriers(), kernels.running_kernels():
         run_kernel(copy, scratch_types=[plgpu.Barrier()])
 
@@ -97,23 +97,25 @@ def write_own_row_and_the_next(x, y):
     y[(row + 1) % 4] = x[...]
 
 
-def run_blocks_on_every_device(body):
-    out_type = jax.ShapeDtypeStruct((4, 128), jnp.float32)
-    kernel = plgpu.kernel(body, out_type=out_type, grid=(4,), grid_names=("block",))
+def four_blocks(body):
+    return plgpu.kernel(body, out_type=jax.ShapeDtypeStruct((4, 128), jnp.float32), grid=(4,), grid_names=("block",))
+
+
+def run_on_every_device(fn):
     mesh = jax.make_mesh((8,), ("data",))
-    sharded = jax.shard_map(kernel, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("data"), check_vma=False)
+    sharded = jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P("data"), check_vma=False)
     return jax.block_until_ready(jax.jit(sharded)(np.ones(128, np.float32)))
 
 
 def test_a_block_never_races_with_itself_while_other_devices_finish_theirs():
     with kernels.running_kernels():
         for _ in range(3):
-            assert np.asarray(run_blocks_on_every_device(write_own_row_often)).all()
+            assert np.asarray(run_on_every_device(four_blocks(write_own_row_often))).all()
 
 
 def test_a_race_between_blocks_is_found_on_several_devices():
     with pytest.raises(Exception, match=r"found a race|RACE DETECTED"), kernels.running_kernels():
-        run_blocks_on_every_device(write_own_row_and_the_next)
+        run_on_every_device(four_blocks(write_own_row_and_the_next))
 
 
 def test_a_fault_on_several_devices_raises_and_spares_the_next_kernel():
@@ -121,6 +123,16 @@ def test_a_fault_on_several_devices_raises_and_spares_the_next_kernel():
         y[jax.lax.axis_index("block") + 1] = x[...]
 
     with pytest.raises(Exception, match=r"Out-of-bounds"), kernels.running_kernels():
-        run_blocks_on_every_device(write_past_the_end)
+        run_on_every_device(four_blocks(write_past_the_end))
     with kernels.running_kernels():
-        assert np.asarray(run_blocks_on_every_device(write_own_row_often)).all()
+        assert np.asarray(run_on_every_device(four_blocks(write_own_row_often))).all()
+
+
+def test_a_kernel_never_waits_for_a_device_that_is_in_a_collective():
+    def sum_of_the_first_devices_rows(x):
+        is_first = jax.lax.axis_index("data") == 0
+        rows = jax.lax.cond(is_first, four_blocks(write_own_row_often), lambda _: jnp.zeros((4, 128)), x)
+        return jax.lax.psum(rows, "data")
+
+    with kernels.running_kernels():
+        np.testing.assert_array_equal(run_on_every_device(sum_of_the_first_devices_rows), 1)

@@ -4,33 +4,54 @@ import contextlib
 import functools
 import itertools
 import threading
+import types
+from concurrent import futures
 from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import callback, compiler, dispatch, effects, xla_bridge
+from jax._src import callback, compiler, core, dispatch, effects, xla_bridge
 from jax._src.interpreters import mlir
-from jax._src.pallas.mosaic.interpret import thread_map
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call, jaxpr_interpret, shared_memory
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
-_cluster_lock = threading.Lock()
-# What the interpreter said of each kernel that ended with a barrier which it had not freed, and so had not checked.
-leaked_barriers = []
+_interpreter_lock = threading.Lock()
 
 
 def prepare_interpreter():
-    """Lets interpreted kernels run under `jax.checkpoint`, and under `shard_map` when they hold barriers."""
+    """Lets interpreted kernels run under `jax.checkpoint` and `shard_map`, and sharpens the race detector."""
     effects.remat_allowed_effects.add_type(callback.OrderedIOEffect)
-    _check_barriers_when_all_devices_are_done()
     callback.io_callback_impl = _call_with_numpy
-    # Each warpgroup is a program on the first CPU device, which runs 32 at once. Those of several devices would fill
-    # that with parts of clusters, each waiting for the rest of its own.
-    thread_map._thread_map_callback = _failing_last(_between_clusters(thread_map._thread_map_callback))
-    # A device that has finished a cluster resets the clocks and accumulators of all devices, even of a running one.
+    interpret_pallas_call.interpret_pallas_call = _one_device_at_a_time(interpret_pallas_call.interpret_pallas_call)
     memory = shared_memory.GPUSharedMemory
-    memory.reset_per_cluster_state = _between_clusters(_unordering_clusters(memory.reset_per_cluster_state))
-    thread_map.thread_map = _never_inline_on_a_mesh(thread_map.thread_map)
+    memory.reset_per_cluster_state = _unordering_clusters(memory.reset_per_cluster_state)
+
+
+def _one_device_at_a_time(interpret):
+    """On a mesh, runs each device's kernel whole and alone, inside one callback.
+
+    The interpreter keeps one state for all devices. They would reset each other's clocks and accumulators, and wait for
+    each other after every kernel, which deadlocks when one has started a collective first. No kernel of ours reaches
+    another device.
+    """
+    lone_device = types.SimpleNamespace(axis_indices={}, axis_sizes={}, device_id=0, num_devices=1)
+
+    def run(*arrays, **params):
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return interpret(*arrays, **params)
+        with mock.patch.object(jaxpr_interpret, "DeviceInfo", return_value=lone_device):
+            program = jax.make_jaxpr(functools.partial(interpret, **params))(*arrays)
+        kernel = jax.jit(core.jaxpr_as_fun(program))
+
+        def alone(*values):
+            # A new thread has none of the caller's mesh or effect tokens.
+            with _interpreter_lock, futures.ThreadPoolExecutor(1) as thread:
+                return thread.submit(lambda: jax.block_until_ready(kernel(*values))).result()
+
+        results = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in program.out_avals]
+        return callback.io_callback(alone, results, *arrays, ordered=True)
+
+    return run
 
 
 def _unordering_clusters(reset):
@@ -49,63 +70,12 @@ def _unordering_clusters(reset):
     return reset_and_number
 
 
-def _never_inline_on_a_mesh(run_threads):
-    """A cluster of one warpgroup would run inline, outside the lock, and race with itself once its clock is reset."""
-
-    def run(warpgroup, count, *args, **kwargs):
-        if count > 1 or not jax.sharding.get_abstract_mesh().manual_axes:
-            return run_threads(warpgroup, count, *args, **kwargs)
-
-        def beside_an_idle_thread(thread, token, *args):
-            return jax.lax.cond(thread == 0, lambda: warpgroup(thread, token, *args), lambda: token)
-
-        return run_threads(beside_an_idle_thread, 2, *args, **kwargs)
-
-    return run
-
-
-def _check_barriers_when_all_devices_are_done():
-    """The devices share one memory, so the first to finish would take the others' barriers for leaked ones."""
-    check, clear = shared_memory.GPUSharedMemory.assert_no_barriers_allocated, gpu_callbacks._clear_shared_memory
-
-    def check_and_clear():
-        try:
-            check(gpu_callbacks._shared_memory)
-        except AssertionError as error:
-            # Raised here, it would only break the devices' meeting.
-            leaked_barriers.append(str(error))
-        finally:
-            clear()
-
-    # The last device to finish a kernel calls this, while the others wait.
-    gpu_callbacks._clear_shared_memory = check_and_clear
-    shared_memory.GPUSharedMemory.assert_no_barriers_allocated = lambda _: None
-
-
 def never_freeing_barriers():
     return mock.patch.object(shared_memory.GPUSharedMemory, "deallocate_barrier")
 
 
-def _between_clusters(fn):
-    def locked(*args, **kwargs):
-        with _cluster_lock:
-            return fn(*args, **kwargs)
-
-    return locked
-
-
-def _failing_last(run_cluster):
-    """A device that fails waits for the others, which may be waiting for the lock."""
-
-    def run(*args, on_exception):
-        with contextlib.ExitStack() as afterwards:
-            return run_cluster(*args, on_exception=functools.partial(afterwards.callback, on_exception))
-
-    return run
-
-
 def _call_with_numpy(*args, callback, **_):
-    # Given JAX arrays, the interpreter dispatches work while it holds its lock, and can deadlock on several devices.
+    # Given JAX arrays, the interpreter dispatches work while it holds its lock, and can deadlock.
     values = (arg.item() if arg.ndim == 0 and arg.dtype == np.int32 else np.array(arg) for arg in args)
     return jax.tree.map(np.asarray, callback(*values))
 

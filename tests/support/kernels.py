@@ -19,12 +19,10 @@ def running_kernels():
         yield
         return
     params = plgpu.InterpretGPUParams(detect_races=True)
-    jax_internals.leaked_barriers.clear()
     with jax_internals.race_reports() as detectors, plgpu.force_gpu_interpret_mode(params):
         yield
         jax.effects_barrier()
     assert not any(detector.races_found for detector in detectors), "the interpreter found a race"
-    assert not jax_internals.leaked_barriers, jax_internals.leaked_barriers[0]
 
 
 def lower_for_h100(fn, *shapes):
