@@ -80,7 +80,7 @@ def test_a_barrier_that_outlives_its_kernel_is_found():
 
     with kernels.running_kernels():
         assert run_kernel(copy, scratch_types=[plgpu.Barrier()]).all()
-    leak = pytest.raises(Exception, match="Barrier remains allocated")
+    leak = pytest.raises(jax.errors.JaxRuntimeError, match="AssertionError: Barrier remains allocated")
     with leak, jax_internals.never_freeing_barriers(), kernels.running_kernels():
         run_kernel(copy, scratch_types=[plgpu.Barrier()])
 
