@@ -105,7 +105,7 @@ def _measured(copy: nnx.Module, name: str | None, shape: _Shape) -> NormFormula:
         y = trial.call(copy, x)
         if y.dtype != jnp.float32:
             raise NotReproducibleError(f"it returns {y.dtype} for float32 input, and no attribute holds that dtype")
-        if y.shape != x.shape or not np.isfinite(y).all():
+        if y.shape != x.shape or not np.isfinite(np.asarray(y)).all():
             raise NotReproducibleError(_MISMATCH)
         return float(np.asarray(y, np.float64).mean())
 
