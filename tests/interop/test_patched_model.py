@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import pickle
+import time
 import warnings
 import weakref
 
@@ -74,12 +75,22 @@ def test_a_wrapper_around_the_patched_forward_survives_accelerate(model, acceler
     assert calls == [1]
 
 
+def owner_counts(model):
+    return [torch._C._storage_Use_Count(parameter.untyped_storage()._cdata) for parameter in model.parameters()]
+
+
 @pytest.mark.parametrize("duplicate", [None, *DUPLICATES])
 def test_del_frees_the_weights_at_once(duplicate, plain, no_cycle_collector):
     model = patched_copy(plain)[0]
     patch_model(model)
     model = DUPLICATES[duplicate](model) if duplicate else model
+    at_rest = owner_counts(model)
     model(**inputs()).loss.backward()
+    # XLA's thread lets go of a program's inputs just after it reports the results.
+    deadline = time.monotonic() + 10
+    while owner_counts(model) != at_rest:
+        assert time.monotonic() < deadline, "the step still holds a weight"
+        time.sleep(0.01)
     storages = [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
     del model
     assert not any(storage() for storage in storages)
