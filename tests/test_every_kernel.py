@@ -47,7 +47,7 @@ def lora_mlp(x, *kernels, **options):
 
 
 def experts():
-    arrays = array(256, 64), *[array(3, 64, 64)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
+    arrays = array(256, 128), *[array(3, 128, 128)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
     return step(pk.moe_mlp, 4, *arrays)
 
 

@@ -69,6 +69,22 @@ def test_the_kernel_gives_the_bytes_of_xla(mosaic, seed):
     np.testing.assert_array_equal(np.asarray(kernel.rows)[:4], [0, 2**-8, 2**-7, np.nan])
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((256, 192), "float8_e4m3fn"), slow((128, 256), "bfloat16"), slow((384, 64), "float32")]
+)
+def test_the_transposing_kernel_gives_the_bytes_of_xla(mosaic, shape, dtype):
+    random = np.random.default_rng(0)
+    x = jnp.asarray(normal(0, shape) * np.exp2(random.integers(-4, 6, shape[1])), dtype).at[:, 3].set(0)
+    per_row = np.exp2(random.integers(-6, 0, shape[0])).astype(np.float32) if x.itemsize == 1 else None
+    rounded = jax.jit(quantize.by_columns, static_argnums=0)
+    kernel, xla = (rounded(name, x, per_row) for name in (mosaic, "xla"))
+    assert "fp8_transpose" in str(rounded.trace(mosaic, x, per_row).jaxpr)
+    np.testing.assert_array_equal(kernel.rows, xla.rows)
+    np.testing.assert_array_equal(*(np.asarray(side.values).view(np.uint8) for side in (kernel, xla)))
+    if x.itemsize == 1:
+        np.testing.assert_array_equal(np.asarray(quantize.transposed(mosaic, x)), np.asarray(x).T)
+
+
 def test_within_a_quarter_of_the_row_wise_recipe_on_uneven_tokens_and_features():
     def uneven(seed, array):
         return array * jnp.exp(normal(seed, (len(array), 1)) + normal(seed + 1, array.shape[1:]))

@@ -220,16 +220,18 @@ def run_blocks(
     blocks: int,
     *,
     exact_math: bool = False,
+    barriers: bool = False,
 ) -> list[jax.Array]:
     """Runs `body(block, operand_refs, result_refs)` in each block, on a tree of `operands`.
 
     The hardware's exp2 and rsqrt are good to the last bits of float32, but a body that uses tanh needs `exact_math`.
+    One whose threads read what others wrote needs `barriers`.
     """
 
     def kernel(operand_refs: Any, *result_refs: Any) -> None:
         body(lax.axis_index("block"), operand_refs, result_refs)
 
-    return list(launch(kernel, operands, out_type=tuple(results), **_options(name, blocks, exact_math)))
+    return list(launch(kernel, operands, out_type=tuple(results), **_options(name, blocks, exact_math, barriers)))
 
 
 def run_blocks_in_place(
@@ -253,10 +255,9 @@ def run_blocks_in_place(
     return list(launch_in_place(kernel, operands, arrays, **_options(name, blocks, exact_math, overlaps))[0])
 
 
-def _options(name: str, blocks: int, exact_math: bool, barriers: bool = False) -> dict[str, Any]:
+def _options(name: str, blocks: int, exact_math: bool, barriers: bool) -> dict[str, Any]:
     parameters = plgpu.CompilerParams(
         approx_math=not exact_math,
-        # No thread reads what another writes.
         unsafe_no_auto_barriers=not barriers,
         # Layouts are spelled out, so there is nothing for the default lowering to infer.
         lowering_semantics=plgpu.LoweringSemantics.Lane,

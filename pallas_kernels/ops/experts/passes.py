@@ -44,9 +44,10 @@ def _run(how: Strategy, given: Operands, ids: jax.Array, keep: gated_mlp.Kept) -
     gate, up, down = _kernels(given)
     layers = gated_mlp.GateAndUp((gate, up), (given.gate_bias, given.up_bias), how.transposed)
     gated_product = gated_mlp.gated_product if fused else xla_path.gated_product
-    h, *kept = gated_product(how.activation, routing.of_tokens(given.x), layers, keep=keep, groups=routing.groups)
+    x = routing.of_tokens(how.implementation, given.x)
+    h, *kept = gated_product(how.activation, x, layers, keep=keep, groups=routing.groups)
     outputs = how.products.sum_of_products(routing.groups, [(h, down)], how.transposed)
-    return routing.to_tokens(outputs, given.weights), routing, kept
+    return routing.to_tokens(how.implementation, outputs, given.weights), routing, kept
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -71,18 +72,19 @@ def _backward(how: Strategy, saved: Any, dy: Any) -> tuple[Operands | None, None
         pair = (cotangents, inputs) if how.transposed else (inputs, cotangents)
         return None if dtype is None else products.sums_over_rows(groups, *pair, dtype)
 
-    dy = routing.of_tokens(dy)
+    dy = routing.of_tokens(how.implementation, dy)
     options = {"transposed": how.transposed, "with_product": wanted.down_kernel is not None}
     weight = routing.of_pairs(given.weights)
     dgate, dup, h, dweight = products.inner_gradients(how.activation, groups, dy, down, kept, weight, **options)
     # The barriers let one array of `[rows, hidden]` exist at a time, and stop XLA from keeping the forward pass's.
     ddown, x, dgate, dup = lax.optimization_barrier((summed(h, dy, wanted.down_kernel), given.x, dgate, dup))
-    x = routing.of_tokens(x)
+    x = routing.of_tokens(how.implementation, x)
     dkernels = summed(x, dgate, wanted.gate_kernel), summed(x, dup, wanted.up_kernel)
     dkernels, dgate, dup = lax.optimization_barrier((dkernels, dgate, dup))
     dx = None
     if wanted.x is not None:
-        dx = routing.to_tokens(products.sum_of_products(groups, [(dgate, gate), (dup, up)], not how.transposed))
+        dx = products.sum_of_products(groups, [(dgate, gate), (dup, up)], not how.transposed)
+        dx = routing.to_tokens(how.implementation, dx)
     dbiases = routing.to_experts(dgate), routing.to_experts(dup)
     return Operands._make(flags.cast(dx, routing.to_pairs(dweight), *dkernels, ddown, *dbiases)), None
 

@@ -6,7 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.matmul.order import Groups
+from pallas_kernels.mosaic.rows import experts as kernels
 
 
 class Routing(NamedTuple):
@@ -33,8 +35,10 @@ class Routing(NamedTuple):
         pair_of_row = jnp.full(rows, pairs, jnp.int32).at[place].set(order, mode="drop", unique_indices=True)
         return cls(Groups(starts, sizes, of_tile), row_of_pair.reshape(ids.shape), pair_of_row)
 
-    def of_tokens(self, per_token: jax.Array) -> jax.Array:
-        """Each row's token, or zeros."""
+    def of_tokens(self, implementation: Implementation, per_token: jax.Array) -> jax.Array:
+        """Each row's token, or zeros. Tiles after the last expert's may hold anything."""
+        if implementation == "mosaic" and kernels.serves(per_token):
+            return kernels.spread(per_token, self.row_of_pair, self.groups, len(self.pair_of_row))
         return _take(per_token, self.pair_of_row // self.row_of_pair.shape[1])
 
     def of_pairs(self, per_pair: jax.Array) -> jax.Array:
@@ -43,8 +47,10 @@ class Routing(NamedTuple):
     def to_pairs(self, per_row: jax.Array) -> jax.Array:
         return _take(per_row, self.row_of_pair)
 
-    def to_tokens(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    def to_tokens(self, implementation: Implementation, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         """The sum of each token's rows, in a fixed order. Written out, it is one pass that reads whole rows."""
+        if implementation == "mosaic" and kernels.serves(rows):
+            return kernels.combine(rows, self.row_of_pair, weights)
         total = jnp.float32(0)
         for slot in range(self.row_of_pair.shape[1]):
             term = _take(rows, self.row_of_pair[:, slot]).astype(jnp.float32)

@@ -125,7 +125,7 @@ def _backward(how: _Settings, saved: Any, dy: Any) -> tuple[Any, Any]:
     if kernel_dtype is None:
         return dx, None
     left, right = (tokens, dy) if how.layout == "IO" else (dy, tokens)
-    return dx, products.sum_over_tokens(left, right, kernel_dtype)
+    return dx, products.sum_over_tokens(how.implementation, left, right, kernel_dtype)
 
 
 _linear.defvjp(_forward, _backward, symbolic_zeros=True)

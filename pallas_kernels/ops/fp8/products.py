@@ -25,7 +25,7 @@ class Fp8Kernel(NamedTuple):
 
     @classmethod
     def of(cls, implementation: Implementation, kernel: jax.Array, layout: str) -> "Fp8Kernel":
-        stored, transposed = quantize.by_rows(implementation, kernel), quantize.by_columns(kernel)
+        stored, transposed = quantize.by_rows(implementation, kernel), quantize.by_columns(implementation, kernel)
         return cls(transposed, stored) if layout == "IO" else cls(stored, transposed)
 
 
@@ -35,7 +35,7 @@ def multiply(tokens: Scaled, kernel: Scaled, bias: jax.Array | None = None) -> S
     return Scaled(tokens.dtype, product, tokens.rows, kernel.rows, bias)
 
 
-def sum_over_tokens(left: Scaled, right: Scaled, dtype: DTypeLike) -> jax.Array:
+def sum_over_tokens(implementation: Implementation, left: Scaled, right: Scaled, dtype: DTypeLike) -> jax.Array:
     """`left.T @ right`.
 
     The tokens' scales lie along the sum, so both go into the narrower matrix, which is then scaled by columns. The
@@ -43,11 +43,12 @@ def sum_over_tokens(left: Scaled, right: Scaled, dtype: DTypeLike) -> jax.Array:
     """
     left_is_narrow = left.values.shape[1] <= right.values.shape[1]
     narrow, wide = (left, right) if left_is_narrow else (right, left)
-    weighted = quantize.by_columns(narrow.values.astype(jnp.float32) * (left.rows * right.rows)[:, None])
+    weighted = quantize.by_columns(implementation, narrow.values, left.rows * right.rows)
+    turned = quantize.transposed(implementation, wide.values)
     if left_is_narrow:
-        product = _unscaled(weighted.values, wide.values.T, dtype) * weighted.rows[:, None]
+        product = _unscaled(weighted.values, turned, dtype) * weighted.rows[:, None]
     else:
-        product = _unscaled(wide.values.T, weighted.values, dtype) * weighted.rows[None]
+        product = _unscaled(turned, weighted.values, dtype) * weighted.rows[None]
     return product.astype(dtype)
 
 

@@ -99,7 +99,8 @@ def gradients(
 ) -> dict[str, jax.Array]:
     """The gradients that `dtypes` names, among "x" and the fields of `Weights` and `Terms`."""
     dgate, dup, h = inner
-    back, summed, layout = products.input_gradient, products.kernel_gradient, how.layout
+    back, layout = products.input_gradient, how.layout
+    summed = functools.partial(products.kernel_gradient, implementation=how.implementation)
     formulas = {
         "x": lambda _: dense(back(dgate, weights.gate_kernel, layout)) + dense(back(dup, weights.up_kernel, layout)),
         "gate_kernel": lambda dtype: summed(x, dgate, layout, dtype),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.dispatch import Implementation
 from pallas_kernels.fp8_scales import Scaled
 from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.ops.fp8 import products as fp8
@@ -39,11 +40,13 @@ def input_gradient(dy: Matrix, kernel: Any, layout: KernelLayout) -> Any:
     return _contract(dy, 1, kernel, layout.index("O"), dy.dtype)
 
 
-def kernel_gradient(x: Any, dy: Any, layout: KernelLayout, dtype: DTypeLike) -> jax.Array:
-    """Rounded once, from the float32 sum to `dtype`."""
+def kernel_gradient(
+    x: Any, dy: Any, layout: KernelLayout, dtype: DTypeLike, implementation: Implementation = "xla"
+) -> jax.Array:
+    """Rounded once, from the float32 sum to `dtype`. `implementation` transposes FP8 operands."""
     left, right = (x, dy) if layout == "IO" else (dy, x)
     if isinstance(x, Scaled):
-        return fp8.sum_over_tokens(left, right, dtype)
+        return fp8.sum_over_tokens(implementation, left, right, dtype)
     return _contract(left, 0, right, 0, dtype if dtype == x.dtype else jnp.float32).astype(dtype)
 
 
