@@ -46,10 +46,11 @@ def _patched_step(small: bool) -> Case:
         build = functools.partial(model_peers.with_ours, config, **options)
         return Torch(build, arrange=model_peers.in_torch_order, wall_clock=True)
 
-    contenders = {OURS: patched(), "ours, loss alone": patched(parts=["loss"])}
+    contenders: dict[str, Jax | Torch] = {OURS: patched(), "ours, loss alone": patched(parts=["loss"])}
     contenders |= {f"ours, loss and {part}": patched(parts=["loss", part]) for part in ("mlp", "rms_norm", "rope")}
-    peers = {"transformers": patched(parts=[]), "Liger": case.contenders[model.LIGER]}
-    return dataclasses.replace(case, floor=case.contenders[OURS], contenders=contenders | peers, reference="floor")
+    # The stock model's logits would not fit beside the others' weights.
+    contenders["Liger"] = case.contenders[model.LIGER]
+    return dataclasses.replace(case, floor=case.contenders[OURS], contenders=contenders, reference="floor")
 
 
 def _case(

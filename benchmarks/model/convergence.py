@@ -51,9 +51,9 @@ class Run:
     steps: int = 200
     batch: int = 8
     sequence: int = 256
-    peak_rate: float = 3e-4
+    peak_rate: float = 1e-4
     fp8: bool = False
-    # Rounding decides at which step a run meets a spike, so one seed's distances are largely chance.
+    # One seed's distances are largely chance.
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
 
     def rates(self) -> np.ndarray:
@@ -189,7 +189,7 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, default=_HERE / "convergence.json", help="where the losses go")
     parser.add_argument("--plot", type=pathlib.Path, default=_HERE.parents[1] / "docs" / "convergence.png")
     parser.add_argument("--seed", type=int, nargs="+", default=Run.seeds, help="of the starting weights")
-    parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="the loss has spikes at the default")
+    parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="at 3e-4 the loss has spikes")
     parser.add_argument("--fp8", action="store_true", help="also train with every projection in FP8")
     parser.add_argument("--report", action="store_true", help="redraw from the JSON file, without training")
     args = parser.parse_args()

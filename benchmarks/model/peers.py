@@ -23,6 +23,8 @@ def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple
         name.replace(".router.", ".gate."): weight.mT if _is_kernel(name, weight) else weight
         for name, weight in weights.items()
     }
+    if HEAD in found:
+        found[HEAD] = found[HEAD][: len(found[EMBEDDING])]
     for layer in [name.removesuffix(_GATE_STACK) for name in found if name.endswith(_GATE_STACK)]:
         gate, up, down = (found.pop(f"{layer}experts.{part}_proj.weight") for part in ("gate", "up", "down"))
         found |= {f"{layer}experts.gate_up_proj": jnp.concatenate([gate, up], 1), f"{layer}experts.down_proj": down}

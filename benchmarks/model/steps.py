@@ -71,9 +71,7 @@ QWEN3_30B_EIGHT_LAYERS = DecoderConfig(
 
 def shrunk(config: DecoderConfig) -> DecoderConfig:
     """One small layer of the same kind."""
-    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    # Only the embedding is given to the peers without its padding.
-    sizes["vocab_size"] = 500 if config.tie_word_embeddings else 512
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 500}
     sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if config.num_experts else {}
     heads: dict[str, Any] = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": None}
     return dataclasses.replace(config, **sizes, **heads, layer_types=config.layer_types and config.layer_types[:1])

@@ -76,13 +76,16 @@ def test_the_transposing_kernel_gives_the_bytes_of_xla(mosaic, shape, dtype):
     random = np.random.default_rng(0)
     x = jnp.asarray(normal(0, shape) * np.exp2(random.integers(-4, 6, shape[1])), dtype).at[:, 3].set(0)
     per_row = np.exp2(random.integers(-6, 0, shape[0])).astype(np.float32) if x.itemsize == 1 else None
+    x = x.at[77, 5].set(448 if x.itemsize == 1 else np.inf)
     rounded = jax.jit(quantize.by_columns, static_argnums=0)
     kernel, xla = (rounded(name, x, per_row) for name in (mosaic, "xla"))
     assert "fp8_transpose" in str(rounded.trace(mosaic, x, per_row).jaxpr)
     np.testing.assert_array_equal(kernel.rows, xla.rows)
-    np.testing.assert_array_equal(*(np.asarray(side.values).view(np.uint8) for side in (kernel, xla)))
+    np.testing.assert_array_equal(np.asarray(kernel.rows)[[3, 5]] > 0, [False, x.itemsize == 1])
+    np.testing.assert_array_equal(*(np.delete(np.asarray(side.values).view(np.uint8), 5, 0) for side in (kernel, xla)))
     if x.itemsize == 1:
-        np.testing.assert_array_equal(np.asarray(quantize.transposed(mosaic, x)), np.asarray(x).T)
+        turned = np.asarray(quantize.transposed(mosaic, x))
+        np.testing.assert_array_equal(turned.view(np.uint8), np.asarray(x).T.view(np.uint8))
 
 
 def test_within_a_quarter_of_the_row_wise_recipe_on_uneven_tokens_and_features():

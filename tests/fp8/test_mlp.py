@@ -42,6 +42,7 @@ def test_the_nine_products_are_the_emulated_ones(activation):
         slow(pk.gated_mlp, "bfloat16", ()),
         slow(functools.partial(pk.tiled_gated_mlp, num_shards=2), "float16", (5,)),
         pytest.param(pk.gated_mlp, "bfloat16", (300, 1024, 14336), marks=pytest.mark.gpu),
+        pytest.param(pk.gated_mlp, "bfloat16", (1152, 576, 8192), marks=pytest.mark.gpu),
         pytest.param(pk.gated_mlp, "float32", (1001, 576, 1544), marks=pytest.mark.gpu),
     ],
 )

@@ -12,7 +12,7 @@ from pallas_kernels import device, dispatch, fp8_scales
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.fp8_scales import E4M3, LARGEST, Formula, Scaled
 from pallas_kernels.mosaic.rows import fp8 as kernels
-from pallas_kernels.mosaic.rows import fp8_transpose
+from pallas_kernels.mosaic.rows import fp8_columns
 
 _FP8_FROM = (8, 9)
 
@@ -42,15 +42,16 @@ def by_rows(implementation: Implementation, matrix: jax.Array) -> Scaled:
 def by_columns(implementation: Implementation, matrix: jax.Array, per_row: jax.Array | None = None) -> Scaled:
     """The transpose of `matrix * per_row[:, None]`, by rows. One pass finds the scales, and a second rounds."""
     weighted = matrix if per_row is None else matrix.astype(jnp.float32) * per_row[:, None]
-    scale, inverse = fp8_scales.scale_and_inverse(jnp.abs(weighted).max(axis=0, initial=0))
     if _turns_in_a_kernel(implementation, matrix):
-        return Scaled(weighted.dtype, fp8_transpose.transposed(matrix, per_row, inverse), scale)
+        scale, inverse = fp8_scales.scale_and_inverse(fp8_columns.largest(matrix, per_row))
+        return Scaled(weighted.dtype, fp8_columns.transposed(matrix, per_row, inverse), scale)
+    scale, inverse = fp8_scales.scale_and_inverse(jnp.abs(weighted).max(axis=0, initial=0))
     return Scaled(weighted.dtype, _rounded(weighted, inverse[None]).T, scale)
 
 
 def transposed(implementation: Implementation, values: jax.Array) -> jax.Array:
     """Of E4M3 values."""
-    return fp8_transpose.transposed(values, None, None) if _turns_in_a_kernel(implementation, values) else values.T
+    return fp8_columns.transposed(values, None, None) if _turns_in_a_kernel(implementation, values) else values.T
 
 
 def results_by_rows(
@@ -82,7 +83,7 @@ def rounded_to(values: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def _turns_in_a_kernel(implementation: Implementation, matrix: jax.Array) -> bool:
-    return implementation == "mosaic" and fp8_transpose.serves(matrix.shape)
+    return implementation == "mosaic" and fp8_columns.serves(matrix.shape)
 
 
 def _rounded(matrix: jax.Array, inverse: jax.Array) -> jax.Array:
