@@ -116,6 +116,8 @@ def _measure_case(item: Prepared, window_seconds: float) -> dict[str, Record]:
     for label in list(timers):
         with recording_failure(label):
             entries[label] |= timers[label].summary()
+            if label.startswith(OURS) and isinstance(item.runners[label], TorchRunner):
+                entries[label]["scratch_mib"] = None  # PyTorch's allocator does not see what our ops take from JAX's
     return entries
 
 

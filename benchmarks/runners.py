@@ -110,9 +110,7 @@ class TorchRunner:
             cuda.reset_peak_memory_stats()
         outputs = call()
         self.wait(outputs)
-        # PyTorch's allocator does not see what our ops take from JAX's.
-        visible = self._on_gpu and not self._warm_up_facts["implementations"]
-        scratch = (cuda.max_memory_allocated() - cuda.memory_allocated()) / MIB if visible else None
+        scratch = (cuda.max_memory_allocated() - cuda.memory_allocated()) / MIB if self._on_gpu else None
         leaves = [jnp.from_dlpack(tensor.detach().contiguous()) for tensor in jax.tree.leaves(outputs)]
         return leaves, {"scratch_mib": scratch, **self._warm_up_facts}
 

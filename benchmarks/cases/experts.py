@@ -1,5 +1,6 @@
 """A mixture of experts, forward plus backward, against the same nine products on equal groups with no gathering."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,9 +28,11 @@ def cases(small: bool) -> list[Case]:
     qwen, large = (
         [_Layer(32, 16, 8, 16, 2)] * 2 if small else (_Layer(16384, 2048, 768, 128, 8), _Layer(8192, 4096, 14336, 8, 2))
     )
+    skewed = _case("skewed", "The same, half the pairs on 8 experts", qwen, skewed=True)
     return [
         _case("qwen3", "Qwen3 30B-A3B", qwen, target=1.55, target_scratch_mib=1600),
-        _case("skewed", "The same, half the pairs on 8 experts", qwen, skewed=True),
+        skewed,
+        _over_balanced(skewed, qwen),
         _case("large", "Few large experts", large, target=1.20),
         _case("tenfold", "Qwen3, ten times the tokens", qwen._replace(tokens=10 * qwen.tokens), repeats=10),
     ]
@@ -69,6 +72,25 @@ def _case(name: str, title: str, layer: _Layer, skewed: bool = False, repeats: i
         contenders=contenders,
         reference=_XLA_PATH,
         **goals,
+    )
+
+
+def _over_balanced(skewed: Case, layer: _Layer) -> Case:
+    """Two cases' times drift apart by more than skew costs, so here the two routings take turns."""
+
+    def balanced(*inputs: jax.Array) -> tuple[jax.Array, ...]:
+        _, ids = lax.top_k(jax.random.normal(jax.random.key(1), (layer.tokens, layer.experts)), layer.top_k)
+        return *inputs[:4], ids, *inputs[5:]
+
+    step = forward_backward(pk.moe_mlp, _TRAINED)
+    return dataclasses.replace(
+        skewed,
+        name="skewed-over-balanced",
+        title="The same, over our time with random routing",
+        floor=Jax(step, arrange=balanced),
+        contenders={OURS: Jax(step)},
+        reference=Jax(forward_backward(functools.partial(pk.moe_mlp, implementation="xla"), _TRAINED)),
+        target=1.10,
     )
 
 

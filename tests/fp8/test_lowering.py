@@ -41,3 +41,11 @@ def test_a_frozen_kernel_costs_no_product_at_awkward_sizes():
     build = compiled(frozen, array(301, 136), array(136, 1000), array(301, 1000))
     build.assert_kernels_are_healthy()
     assert build.executable.as_text().count(_FP8_PRODUCT) == 2
+
+
+@pytest.mark.parametrize("sizes", [(1, 7, 6), (5, 1, 6), (5, 7, 1)], ids=str)
+def test_a_product_with_a_vector_compiles(sizes):
+    tokens, depth, width = sizes
+    product = step(functools.partial(pk.fp8_dot_general, dimension_numbers=MATRICES, implementation="xla"))
+    build = compiled(product, array(tokens, depth), array(depth, width), array(tokens, width))
+    assert _FP8_PRODUCT not in build.executable.as_text()

@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,9 @@ import numpy as np
 import pytest
 
 import pallas_kernels as pk
+from pallas_kernels import device
+from pallas_kernels.fp8_scales import Scaled
+from pallas_kernels.ops.fp8 import quantize
 from pallas_kernels.reference import fp8 as emulation
 from pallas_kernels.reference import lora, mlp
 from tests.fp8.support import errors, rowwise_product, step
@@ -43,6 +47,7 @@ def test_the_nine_products_are_the_emulated_ones(activation):
         slow(functools.partial(pk.tiled_gated_mlp, num_shards=2), "float16", (5,)),
         pytest.param(pk.gated_mlp, "bfloat16", (300, 1024, 14336), marks=pytest.mark.gpu),
         pytest.param(pk.gated_mlp, "bfloat16", (1152, 576, 8192), marks=pytest.mark.gpu),
+        pytest.param(pk.gated_mlp, "bfloat16", (1001, 128, 4864), marks=pytest.mark.gpu),
         pytest.param(pk.gated_mlp, "float32", (1001, 576, 1544), marks=pytest.mark.gpu),
     ],
 )
@@ -55,6 +60,25 @@ def test_the_kernels_agree_with_xla(mosaic, op, dtype, sizes):
 
     kernels, xla = (run(biased, *arrays, *biases, dy, implementation=name) for name in (mosaic, "xla"))
     assert errors(kernels, xla).max() < _SAME_SUMS
+
+
+@pytest.mark.parametrize("count", [slow(1), slow(5), pytest.param(2001, marks=pytest.mark.gpu)])
+def test_warpgroups_that_share_a_wide_row_give_the_bytes_of_xla(mosaic, count):
+    random, width = np.random.default_rng(count), 4224
+    x = np.asarray(normal(0, (count, width))).copy()
+    # Each row's largest value lies with another warp.
+    x[np.arange(count), random.integers(width, size=count)] = 40
+    scales = (np.exp2(random.integers(-2, 2, size)).astype(np.float32) for size in (count, width))
+    operand = Scaled(jnp.dtype("bfloat16"), jnp.asarray(x, jnp.bfloat16), *scales)
+
+    def rounded(name):
+        return jax.jit(lambda a: quantize.results_by_rows(name, "pair", lambda a: [a, a * a], [a], 2))(operand)
+
+    # On one SM, a team takes several rows in turn.
+    with mock.patch.object(device, "_H100", device.Gpu((9, 0), sm_count=1)):
+        for kernel, xla in zip(rounded(mosaic), rounded("xla"), strict=True):
+            np.testing.assert_array_equal(kernel.rows, xla.rows)
+            np.testing.assert_array_equal(*(np.asarray(side.values, np.float32) for side in (kernel, xla)))
 
 
 @pytest.mark.parametrize(

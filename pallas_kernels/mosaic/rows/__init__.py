@@ -214,24 +214,28 @@ def merging_vmap(fn: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 def run_blocks(
     name: str,
-    body: Callable[[jax.Array, Any, Sequence[Any]], None],
+    body: Callable[..., None],
     operands: Any,
     results: Sequence[jax.ShapeDtypeStruct],
     blocks: int,
     *,
     exact_math: bool = False,
     barriers: bool = False,
+    scratch: dict[str, Any] | None = None,
+    groups: int = 1,
 ) -> list[jax.Array]:
-    """Runs `body(block, operand_refs, result_refs)` in each block, on a tree of `operands`.
+    """Runs `body(block, operand_refs, result_refs, **scratch)` in each block, on a tree of `operands`.
 
     The hardware's exp2 and rsqrt are good to the last bits of float32, but a body that uses tanh needs `exact_math`.
-    One whose threads read what others wrote needs `barriers`.
+    One whose threads read what others wrote needs `barriers`. Several warpgroups differ in the axis "thread".
     """
 
-    def kernel(operand_refs: Any, *result_refs: Any) -> None:
-        body(lax.axis_index("block"), operand_refs, result_refs)
+    def kernel(operand_refs: Any, *result_refs: Any, **scratch_refs: Any) -> None:
+        body(lax.axis_index("block"), operand_refs, result_refs, **scratch_refs)
 
-    return list(launch(kernel, operands, out_type=tuple(results), **_options(name, blocks, exact_math, barriers)))
+    options = _options(name, blocks, exact_math, barriers) | {"scratch_types": scratch or ()}
+    options |= {"num_threads": groups, "thread_name": "thread"} if groups > 1 else {}
+    return list(launch(kernel, operands, out_type=tuple(results), **options))
 
 
 def run_blocks_in_place(

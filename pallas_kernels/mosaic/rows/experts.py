@@ -1,5 +1,6 @@
 """Copies tokens to their experts' rows, and sums those rows again. A block takes one token, so it is read once."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def spread(tokens: jax.Array, row_of_pair: jax.Array, groups: Groups, count: int
         def _() -> None:
             parts = [piece.load(source, block - experts) for piece in pieces]
             for row in [places[block - experts, slot] for slot in range(row_of_pair.shape[1])]:
-                pl.when(row < count)(lambda row=row: write(row, parts))
+                pl.when(row < count)(functools.partial(write, row, parts))
 
     operands = tokens, row_of_pair, groups.starts, groups.sizes
     result = jax.ShapeDtypeStruct((count, tokens.shape[1]), tokens.dtype)

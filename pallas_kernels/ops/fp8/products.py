@@ -55,7 +55,8 @@ def sum_over_tokens(implementation: Implementation, left: Scaled, right: Scaled,
 def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`left @ right.T`. It is past float16's range, so only for bfloat16 results is it narrower than float32."""
     axes, dtype = (((1,), (1,)), ((), ())), jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    if quantize.has_fp8(device.current_gpu(left)):
+    # XLA turns a product with a vector into a sum of its own, which refuses the algorithm.
+    if quantize.has_fp8(device.current_gpu(left)) and 1 not in (*left.shape, *right.shape):
         return lax.dot_general(left, right, axes, _PROMOTED, preferred_element_type=dtype)
     # float16 holds every E4M3 value, and all GPUs with tensor cores multiply it.
     left, right = left.astype(jnp.float16), right.astype(jnp.float16)
