@@ -36,7 +36,7 @@ def parts_run(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("model_type", map(case, BUILT))
+@pytest.mark.parametrize("model_type", [case(model_type) for model_type in BUILT])
 def test_loss_and_gradients_stay_and_the_page_says_what_ran(model_type, parts_run):
     plain, more = tiny_model(model_type), MORE_INPUTS.get(model_type, {})
     model = copy.deepcopy(plain)
