@@ -44,8 +44,19 @@ def test_a_frozen_kernel_costs_no_product_at_awkward_sizes():
 
 
 @pytest.mark.parametrize("sizes", [(1, 7, 6), (5, 1, 6), (5, 7, 1)], ids=str)
-def test_a_product_with_a_vector_compiles(sizes):
-    tokens, depth, width = sizes
+def test_a_product_with_a_vector_keeps_every_rounding(sizes):
+    assert_widened_after_rounding(compiled, *sizes)
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0)], ids=str)
+def test_a_gpu_without_fp8_keeps_every_rounding(capability):
+    assert_widened_after_rounding(functools.partial(compile_offline, capability=capability), 48, 64, 32)
+
+
+def assert_widened_after_rounding(build, tokens, depth, width):
+    """XLA drops a cast to FP8 that it sees undone. There are five: x, dy, the kernel twice, and one side of dW."""
     product = step(functools.partial(pk.fp8_dot_general, dimension_numbers=MATRICES, implementation="xla"))
-    build = compiled(product, array(tokens, depth), array(depth, width), array(tokens, width))
-    assert _FP8_PRODUCT not in build.executable.as_text()
+    shapes = (tokens, depth), (depth, width), (tokens, width)
+    text = build(product, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).executable.as_text()
+    assert _FP8_PRODUCT not in text
+    assert len(re.findall(r"= f8e4m3fn\S* convert\(", text)) == 5

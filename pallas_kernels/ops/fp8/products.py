@@ -58,6 +58,8 @@ def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     # XLA turns a product with a vector into a sum of its own, which refuses the algorithm.
     if quantize.has_fp8(device.current_gpu(left)) and 1 not in (*left.shape, *right.shape):
         return lax.dot_general(left, right, axes, _PROMOTED, preferred_element_type=dtype)
+    # On a GPU, XLA would skip a rounding that it sees widened again.
+    left, right = lax.optimization_barrier(left), lax.optimization_barrier(right)
     # float16 holds every E4M3 value, and all GPUs with tensor cores multiply it.
     left, right = left.astype(jnp.float16), right.astype(jnp.float16)
     product = lax.dot_general(left, right, axes, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
