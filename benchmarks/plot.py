@@ -65,7 +65,7 @@ def draw_steps(records: Mapping[str, Record], path: pathlib.Path) -> None:
     axes.set_yticks(range(len(records)), titles, parse_math=False)
     axes.set_title(f"Forward and backward on one {_devices(records)}, beside the fastest peer", fontsize=10)
     axes.set_xticks([])
-    axes.margins(x=0.4)
+    axes.margins(x=0.55)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.invert_yaxis()

@@ -24,6 +24,14 @@ def compile_step(config, batch, length, **options):
     return offline.compile_offline(step, *shapes, compiler_options=OPTIONS)
 
 
+def compile_loop(settings, **flags):
+    config = dataclasses.replace(steps.LLAMA_1B, vocab_size=4096, num_hidden_layers=3, **settings)
+    options = {"param_dtype": jnp.bfloat16, "scan_layers": True, "implementation": "mosaic"}
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (model, np.ones((2, 512), "i4")))
+    return offline.compile_offline(jax.grad(Decoder.loss), *shapes, compiler_options=OPTIONS | flags)
+
+
 @pytest.mark.parametrize(("tiled", "limit_mib"), [(False, 16500), (True, 9000)])
 @pytest.mark.exhaustive
 def test_the_step_stays_within_its_scratch_and_its_blocks_copy_no_activation(tiled, limit_mib):
@@ -54,9 +62,12 @@ def test_rematerialised_blocks_do_not_outlive_their_backward_pass():
     ids=str,
 )
 def test_a_loop_of_other_families_compiles_on_the_kernels(settings, choices):
-    config = dataclasses.replace(steps.LLAMA_1B, vocab_size=4096, num_hidden_layers=3, **settings)
-    options = {"param_dtype": jnp.bfloat16, "scan_layers": True, "implementation": "mosaic"}
-    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), **options))
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (model, np.ones((2, 512), "i4")))
-    offline.compile_offline(jax.grad(Decoder.loss), *shapes, compiler_options=OPTIONS).assert_kernels_are_healthy()
+    compile_loop(settings).assert_kernels_are_healthy()
     assert {op for op, choice in choices() if choice != "mosaic"} == {"rope_tables"}
+
+
+@pytest.mark.exhaustive
+def test_under_the_flag_that_the_docs_advise_a_loop_runs_its_forward_kernels_once():
+    text = compile_loop({}, xla_gpu_enable_dynamic_slice_fusion=False).executable.as_text()
+    kernels = re.findall(r'"mosaic_gpu_v2".*?/(\w+)/\w+" scheduling_name', text)
+    assert kernels.count("attention") == kernels.count("gated_product") == 1, kernels
