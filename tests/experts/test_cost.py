@@ -32,7 +32,11 @@ def test_gpt_oss_s_kernels_are_healthy():
 
 
 def test_frozen_experts_cost_no_product_of_their_own():
-    assert kernel_count(lower_for_h100(*step("mosaic", wrt=(0, 5)))) == 4
+    lines = lower_for_h100(*step("mosaic", wrt=(0, 5))).splitlines()
+    kernels = [line for line in lines if kernel_count(line)]
+    spreads, sums = (sum(name in kernel for kernel in kernels) for name in ("experts_spread", "experts_combine"))
+    products = len(kernels) - spreads - sums
+    assert (products, spreads, sums) == (4, 2, 2)
 
 
 def test_the_xla_path_needs_memory_for_the_pairs_alone():
