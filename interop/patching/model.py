@@ -75,6 +75,8 @@ def patch_model(
     loss patched, a call with labels in training mode returns `logits=None`, as does one in a Trainer's evaluation
     that asks only for the loss. Pass `skip_logits=False` to get them, or `skip_logits=True` never to build them.
 
+    Each patched module costs host time, so on short batches `parts=["loss"]` is faster. A warning says when.
+
     Args:
       hf_model: A transformers model, or any module that holds one.
       parts: Which of "rms_norm", "rope", "mlp" and "loss" to patch. "mlp" includes experts.
