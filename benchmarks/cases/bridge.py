@@ -1,6 +1,5 @@
 """Our ops called from PyTorch, by the wall clock. The floor is the same op called from JAX."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +8,6 @@ import jax
 
 import pallas_kernels
 from benchmarks.case import LIGER_AT_ITS_BEST, OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
-from benchmarks.cases import model
-from benchmarks.model import peers as model_peers
-from benchmarks.model import steps
 
 _LOSS_SHAPES = {
     "llama3": ("Llama 3 8B", (16384, 4096, 128256), None),
@@ -33,24 +29,7 @@ def cases(small: bool) -> list[Case]:
             _loss(name, title, (32, 64, 257) if small else sizes, softcap)
             for name, (title, sizes, softcap) in _LOSS_SHAPES.items()
         ),
-        _patched_step(small),
     ]
-
-
-def _patched_step(small: bool) -> Case:
-    """Patching one part at a time beside the loss shows which parts gain."""
-    config, *shape = (steps.TINY, 2, 16) if small else (steps.LLAMA_1B, 4, 4096)
-    case = model.step_case("llama-1b", "Llama 3.2 1B in transformers", config, shape[0], shape[1])
-
-    def patched(**options: Any) -> Torch:
-        build = functools.partial(model_peers.with_ours, config, **options)
-        return Torch(build, arrange=model_peers.in_torch_order, wall_clock=True)
-
-    contenders: dict[str, Jax | Torch] = {OURS: patched(), "ours, loss alone": patched(parts=["loss"])}
-    contenders |= {f"ours, loss and {part}": patched(parts=["loss", part]) for part in ("mlp", "rms_norm", "rope")}
-    # The stock model's logits would not fit beside the others' weights.
-    contenders["Liger"] = case.contenders[model.LIGER]
-    return dataclasses.replace(case, floor=case.contenders[OURS], contenders=contenders, reference="floor")
 
 
 def _case(

@@ -36,6 +36,10 @@ def cases(small: bool) -> list[Case]:
     ]
 
 
+def first_rows(leaves: list[jax.Array]) -> list[jax.Array]:
+    return [leaf[:256] if leaf.ndim == 2 else leaf for leaf in leaves]
+
+
 def loss_and_last_norm(leaves: list[jax.Array]) -> list[jax.Array]:
     return [leaves[0], leaves[-1]]
 
@@ -69,7 +73,7 @@ def step_case(
         },
         # Where plain JAX has no step that fits, the check is that transformers agrees with us.
         reference=OURS,
-        sample=lambda leaves: [leaf[:256] if leaf.ndim == 2 else leaf for leaf in leaves],
+        sample=first_rows,
         # The reference is in bfloat16 too, and both sides' rounding builds up through all the layers.
         tolerance=6e-2,
         **goals,

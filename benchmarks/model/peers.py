@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import json
+import weakref
 from typing import Any
 from unittest import mock
 
@@ -31,6 +32,10 @@ def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple
     return found, ids
 
 
+def stock(config: DecoderConfig) -> Step:
+    return _step(empty_model(config))
+
+
 def with_liger(config: DecoderConfig, *, packed: bool = False) -> Step:
     from liger_kernel import transformers as liger
 
@@ -39,10 +44,10 @@ def with_liger(config: DecoderConfig, *, packed: bool = False) -> Step:
     # SDPA has no softcap, and would pack through a dense mask.
     model = empty_model(config, "flex_attention" if packed or config.attn_logit_softcapping else "sdpa")
     # Liger also replaces functions and classes for the whole process, in which other contenders need the stock ones.
-    stock = dict(vars(modeling))
+    original = dict(vars(modeling))
     getattr(liger, f"apply_liger_kernel_to_{family}")(model=model)
-    replaced = {name: value for name, value in vars(modeling).items() if value is not stock[name]}
-    vars(modeling).update(stock)
+    replaced = {name: value for name, value in vars(modeling).items() if value is not original[name]}
+    vars(modeling).update(original)
     return mock.patch.multiple(modeling, **replaced)(_step(model, packed))
 
 
@@ -101,6 +106,8 @@ def _step(model: Any, packed: bool = False) -> Step:
     def step(weights: dict[str, Any], ids: Any) -> tuple[Any, dict[str, Any]]:
         if model.get_parameter(EMBEDDING).data_ptr() != weights[EMBEDDING].data_ptr():
             assign_weights(model, weights)
+            # A contender outlives its case, and the weights of all of them would fill the card.
+            weakref.finalize(weights[EMBEDDING], _drop_weights, model).atexit = False
         positions = positions_like(ids.shape, ids.device) if packed else None
         labels = ids if positions is None else ids.masked_fill(positions == 0, -100)
         loss = model(input_ids=ids, position_ids=positions, labels=labels, use_cache=False).loss
@@ -109,6 +116,11 @@ def _step(model: Any, packed: bool = False) -> Step:
         return loss, {name: each.T if each.ndim == 2 and _is_kernel(name, each) else each for name, each in gradients}
 
     return step
+
+
+def _drop_weights(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.data = parameter.new_empty(()).expand(parameter.shape)
 
 
 def _is_kernel(name: str, weight: Any) -> bool:

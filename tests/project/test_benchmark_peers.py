@@ -47,7 +47,15 @@ def worst_error(config, step, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_transformers_gets_our_weights(name):
     config = steps.shrunk(MODELS[name])
-    assert worst_error(config, peers.with_ours(config, parts=[])) < 1e-4
+    assert worst_error(config, peers.stock(config)) < 1e-4
+
+
+def test_a_step_lets_go_of_the_weights_with_its_caller():
+    model = peers.empty_model(steps.TINY)
+    step = peers._step(model)
+    for _ in range(2):
+        assert worst_error(steps.TINY, step) < 1e-4
+        assert {parameter.untyped_storage().nbytes() for parameter in model.parameters()} == {4}
 
 
 def test_torchao_runs_every_projection_in_fp8():
