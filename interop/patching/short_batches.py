@@ -8,7 +8,7 @@ from torch import Tensor
 
 _logger = logging.getLogger("interop")
 # A layer's GPU time grows with tokens * hidden**2, and its host time does not. On an H100 they meet near here.
-_BREAK_EVEN = 2**35
+_BREAK_EVEN = 3 * 2**34
 
 
 @torch.compiler.disable

@@ -1,5 +1,6 @@
 import copy
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -49,13 +50,12 @@ def test_short_batches_on_a_gpu_warn_once_unless_only_the_loss_is_patched(device
     assert caplog.text.count("waiting for the host") == (device == "cuda")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "training", "warns"), [(8191, True, True), (8192, True, False), (8, False, False)])
+@pytest.mark.parametrize(("tokens", "training", "warns"), [(3071, True, True), (3072, True, False), (8, False, False)])
 def test_which_batches_are_short(tokens, training, warns, caplog):
     short_batches._warn_once.cache_clear()
-    with torch.set_grad_enabled(training):
-        short_batches.warn_if_short(torch.empty(1, tokens, 2048, dtype=torch.bfloat16, device="cuda"))
-    assert ("fewer than about 8192 tokens" in caplog.text) == warns
+    with torch.set_grad_enabled(training), mock.patch.object(torch.Tensor, "is_cuda", True):
+        short_batches.warn_if_short(torch.empty(1, tokens, 4096, device="meta"))
+    assert ("fewer than about 3072 tokens" in caplog.text) == warns
 
 
 @pytest.mark.cpu
