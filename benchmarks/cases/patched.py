@@ -15,9 +15,10 @@ from flax_modules import DecoderConfig
 
 def cases(small: bool) -> list[Case]:
     config, length = (steps.TINY, 16) if small else (steps.LLAMA_1B, 4096)
+    # The stock model's logits would not fit beside the others' weights.
+    long = _case("llama-1b", config, 4, length, stock=False, parts=("mlp", "rms_norm", "rope"))
     return [
-        # The stock model's logits would not fit beside the others' weights.
-        _case("llama-1b", config, 4, length, stock=False, parts=("mlp", "rms_norm", "rope")),
+        dataclasses.replace(long, floor="Liger", target=1.0),
         _case("llama-1b-half", config, 2, length),
         _case("llama-1b-quarter", config, 1, length),
     ]
