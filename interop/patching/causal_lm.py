@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import inspect
 import itertools
-import logging
 import sys
 import traceback
 from collections.abc import Callable
@@ -18,12 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from interop.nn import layers, losses
-from interop.patching import guards, trial
+from interop.patching import guards, log, trial
 from interop.patching.deferred import DeferredLogits, HeadCall
 from interop.patching.forward import PatchedForward
 from pallas_kernels import Implementation
 
-_warn_once = functools.cache(logging.getLogger("interop").warning)
 # Packages that stand between Trainer and the model, and hand its output on without reading the logits.
 _GO_BETWEENS = ("accelerate", "deepspeed", "interop", "peft", "torch", "transformers")
 
@@ -255,7 +253,7 @@ def _obstacle(model: Any, head: str) -> str | None:
 
 
 def _warn_of_unfused(model: Any, reason: str) -> None:
-    _warn_once(f"The fused loss is off for this {type(model).__name__}, because {reason}.")
+    log.warn_once(f"The fused loss is off for this {type(model).__name__}, because {reason}.")
 
 
 @torch.compiler.disable

@@ -1,29 +1,21 @@
 """Tells the user when a batch is too short for patched layers to repay their host time."""
 
-import functools
-import logging
-
 import torch
 from torch import Tensor
 
-_logger = logging.getLogger("interop")
+from interop.patching import log
+
 # A layer's GPU time grows with tokens * hidden**2, and its host time does not. On an H100 they meet near here.
 _BREAK_EVEN = 3 * 2**34
+_ADVICE = (
+    "At a hidden size of %d, batches of fewer than about %d tokens leave an H100 waiting for the host, and patched "
+    'layers can then be slower than the model\'s own. patch_model(model, parts=["loss"]) avoids that, and still '
+    "builds no logits."
+)
 
 
 @torch.compiler.disable
 def warn_if_short(x: Tensor) -> None:
     """`x` holds the hidden states that enter a layer."""
     if x.is_cuda and torch.is_grad_enabled() and x.numel() * x.shape[-1] < _BREAK_EVEN:
-        _warn_once(x.shape[-1])
-
-
-@functools.cache
-def _warn_once(hidden: int) -> None:
-    _logger.warning(
-        "At a hidden size of %d, batches of fewer than about %d tokens leave an H100 waiting for the host, and patched "
-        'layers can then be slower than the model\'s own. patch_model(model, parts=["loss"]) avoids that, and still '
-        "builds no logits.",
-        hidden,
-        _BREAK_EVEN // hidden**2,
-    )
+        log.warn_once(_ADVICE, x.shape[-1], _BREAK_EVEN // x.shape[-1] ** 2)

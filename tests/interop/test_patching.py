@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import interop
 from interop import patch_model
-from interop.patching import short_batches
+from interop.patching import log, short_batches
 from tests.interop.models import FAMILIES, assert_same_step, bridged_calls, inputs, patched_copy, step, tiny
 from tests.support.sweeps import sweep
 
@@ -42,7 +42,7 @@ def test_a_bfloat16_model_on_the_kernels_is_as_close_to_float32_as_the_plain_one
 
 
 def test_short_batches_on_a_gpu_warn_once_unless_only_the_loss_is_patched(device, caplog):
-    short_batches._warn_once.cache_clear()
+    log.warn_once.cache_clear()
     plain = tiny().to(device)
     step(patched_copy(plain, parts=["loss"])[0])
     assert "waiting for the host" not in caplog.text
@@ -52,7 +52,7 @@ def test_short_batches_on_a_gpu_warn_once_unless_only_the_loss_is_patched(device
 
 @pytest.mark.parametrize(("tokens", "training", "warns"), [(3071, True, True), (3072, True, False), (8, False, False)])
 def test_which_batches_are_short(tokens, training, warns, caplog):
-    short_batches._warn_once.cache_clear()
+    log.warn_once.cache_clear()
     with torch.set_grad_enabled(training), mock.patch.object(torch.Tensor, "is_cuda", True):
         short_batches.warn_if_short(torch.empty(1, tokens, 4096, device="meta"))
     assert ("fewer than about 3072 tokens" in caplog.text) == warns
