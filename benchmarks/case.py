@@ -42,6 +42,7 @@ class Torch:
       wall_clock: Count the host's time too. By default a short call is charged only for its kernels.
       checked: Whether the function computes what the reference does.
       rehearse: Runs the same compiled code in little memory, so that `--jobs` can compile it in another process.
+      borrows: Reads JAX's own arrays, where copies would not fit. `arrange` then gets tensors, and gives views.
     """
 
     build: Callable[[], Callable[..., Any]]
@@ -49,6 +50,7 @@ class Torch:
     wall_clock: bool = False
     checked: bool = True
     rehearse: Callable[[], None] | None = None
+    borrows: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Case:
       target: The most time over the floor that "ours" should take.
       target_ms: The most time that "ours" should take on an H100.
       target_scratch_mib: The most scratch memory that "ours" should take.
+      target_scratch_over_floor: The same, over the scratch memory of the contender that `floor` names.
       rivals: Contenders so close to "ours" that they need windows as long as those of a target.
       held: Whether to time each contender beside held SMs too.
       target_held: The most that "ours" should slow down beside 4 and beside 16 of them.
@@ -96,6 +99,7 @@ class Case:
     target: float | None = None
     target_ms: float | None = None
     target_scratch_mib: float | None = None
+    target_scratch_over_floor: float | None = None
     rivals: tuple[str, ...] = ()
     held: bool = False
     target_held: tuple[float, float] | None = None

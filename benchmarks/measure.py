@@ -168,6 +168,8 @@ def _record(item: Prepared, entries: dict[str, Record]) -> Record:
                 entry["over_floor"] = entry["ms"] / divisor["ms"]
     ours = contenders.get(OURS, {})
     limits = {"over_floor": case.target, "ms": case.target_ms, "scratch_mib": case.target_scratch_mib}
+    if case.target_scratch_over_floor and divisor and divisor.get("scratch_mib"):
+        limits["scratch_mib"] = case.target_scratch_over_floor * divisor["scratch_mib"]
     limits |= dict(zip(("held_4", "held_16"), case.target_held or (), strict=False))
     misses = [
         figure

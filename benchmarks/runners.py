@@ -81,12 +81,17 @@ class TorchRunner:
         self._torch = torch
         self._on_gpu = jax.default_backend() == "gpu"
         self._fn, self._wall_clock, self.checked = contender.build(), contender.wall_clock, contender.checked
-        self._arrange = Program(contender.arrange, shapes, pool) if contender.arrange else None
+        self._borrows, self._arrange = contender.borrows, contender.arrange or (lambda *inputs: inputs)
+        if contender.arrange and not contender.borrows:
+            self._arrange = Program(contender.arrange, shapes, pool)
         self._warm_up_facts: dict[str, Any] = {}
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        arrays = jax.block_until_ready(self._arrange(*inputs) if self._arrange else inputs)
-        tensors = jax.tree.map(self._copy, arrays)
+        if self._borrows:
+            tensors = self._arrange(*jax.tree.map(self._as_tensor, jax.block_until_ready(inputs)))
+        else:
+            arrays = jax.block_until_ready(self._arrange(*inputs))
+            tensors = jax.tree.map(lambda array: self._as_tensor(array).clone(), arrays)
         self.wait(tensors)
         return functools.partial(self._fn, *tensors)
 
@@ -130,10 +135,10 @@ class TorchRunner:
         host_bound = wall_seconds < _TORCH_HOST_BOUND_SECONDS or seconds < _BUSY_SHARE * wall_seconds
         return seconds if seconds and host_bound else None
 
-    def _copy(self, array: jax.Array) -> Any:
+    def _as_tensor(self, array: jax.Array) -> Any:
         tensor = self._torch.from_dlpack(array)
         # PyTorch wants its labels and ids in 64 bits.
-        return tensor.long() if tensor.dtype == self._torch.int32 else tensor.clone()
+        return tensor.long() if tensor.dtype == self._torch.int32 else tensor
 
 
 Runner = JaxRunner | TorchRunner

@@ -34,11 +34,18 @@ def cases(small: bool) -> list[Case]:
     hybrid = case("qwen3.5-packed", "Qwen3.5 0.8B, packed", steps.QWEN35_08B, 2, 8192, packed=True)
     qwen35 = steps.shrunk(steps.QWEN35_08B) if small else steps.QWEN35_08B
     on_xla = {"ours, XLA path": Jax(steps.ours(qwen35, packed=True, implementation="xla"))}
+    # Our step takes 40 GiB, and the peer's 29 beside its weights.
+    gemma4 = case("gemma4-e2b", "Gemma 4 E2B", steps.GEMMA4_E2B, 1, 8192, borrows=True, target=1 / 1.8)
+    glm = case("glm-flash", "Six layers of GLM-4.7-Flash", steps.GLM_FLASH_SIX_LAYERS, 2, 8192, target=1 / 1.2)
+    below_the_peer: dict[str, Any] = {"floor": COMPILED, "target_scratch_over_floor": 1.0}
     return [
         dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
         case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
         dataclasses.replace(hybrid, contenders={**hybrid.contenders, **on_xla}, floor=COMPILED, target=1 / 1.3),
+        # Through 35 random layers, a sound bfloat16 step drifts about 0.09 from the exact one.
+        dataclasses.replace(gemma4, tolerance=0.2, **below_the_peer),
+        dataclasses.replace(glm, sample=loss_and_last_norm, **below_the_peer),
         _in_a_loop(dense, llama),
         # transformers routes by bfloat16 logits, so some tokens reach other experts there.
         dataclasses.replace(experts, sample=loss_and_last_norm),
@@ -78,13 +85,15 @@ def step_case(
     packed: bool = False,
     lora_rank: int | None = None,
     remat: bool = False,
+    borrows: bool = False,
     **goals: Any,
 ) -> Case:
     options: dict[str, Any] = {"packed": packed, "lora_rank": lora_rank, "remat": remat}
     peer = Torch(
         functools.partial(peers.compiled, config, **options),
         arrange=peers.in_torch_order,
-        rehearse=functools.partial(peers.rehearse_compiled, config, batch, length, **options),
+        rehearse=functools.partial(peers.rehearse_compiled, config, batch, length, borrows=borrows, **options),
+        borrows=borrows,
     )
     return Case(
         name=name,

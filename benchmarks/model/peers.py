@@ -13,24 +13,26 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import documents
-from benchmarks.model import qwen35, steps
+from benchmarks.model import gemma4, qwen35, steps
 from benchmarks.model.steps import EMBEDDING, HEAD, Step, Weights
 from flax_modules import DecoderConfig
+from flax_modules.checkpoints.translations import Renamed
 from flax_modules.decoder import config_json
 
-_GATE_STACK = "experts.gate_proj.weight"
+_GATE_STACK = ".experts.gate_proj.weight"
+_NAMES = Renamed(
+    {".selection_bias": ".e_score_correction_bias", ".mlp.router.": ".mlp.gate.", ".shared_expert.": ".shared_experts."}
+)
 
 
 def in_torch_order(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[Weights, jax.Array]:
-    found = {
-        name.replace(".router.", ".gate."): weight.mT if _is_kernel(name, weight) else weight
-        for name, weight in weights.items()
-    }
+    turned: dict[str, Any] = {name: each.mT if _is_kernel(name, each) else each for name, each in weights.items()}
+    found: dict[str, Any] = _NAMES.write(turned)
     if HEAD in found:
         found[HEAD] = found[HEAD][: len(found[EMBEDDING])]
     for layer in [name.removesuffix(_GATE_STACK) for name in found if name.endswith(_GATE_STACK)]:
-        gate, up, down = (found.pop(f"{layer}experts.{part}_proj.weight") for part in ("gate", "up", "down"))
-        found |= {f"{layer}experts.gate_up_proj": jnp.concatenate([gate, up], 1), f"{layer}experts.down_proj": down}
+        gate, up, down = (found.pop(f"{layer}.experts.{part}_proj.weight") for part in ("gate", "up", "down"))
+        found |= {f"{layer}.experts.gate_up_proj": jnp.concatenate([gate, up], 1), f"{layer}.experts.down_proj": down}
     return qwen35.packed(found), ids
 
 
@@ -39,14 +41,20 @@ def stock(config: DecoderConfig) -> Step:
 
 
 def compiled(config: DecoderConfig, *, packed: bool = False, lora_rank: int | None = None, remat: bool = False) -> Step:
-    """As an expert runs it: each layer under `torch.compile`, cuDNN's attention, Liger's loss, and PEFT's adapters."""
+    """As an expert runs it: each layer under `torch.compile`, cuDNN's attention, Liger's loss, and PEFT's adapters.
+
+    Liger's kernels and FlexAttention's backward pass need a GPU. Without one, transformers' loss and SDPA stand in.
+    """
     import torch
     from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     # transformers compiles the block masks itself, and a second case's shape would make them dynamic.
     torch.compiler.config.automatic_dynamic_shapes = False
-    model = empty_model(config, _attention(config, packed))
+    on_gpu = torch.cuda.is_available()
+    model = empty_model(config, _attention(config, packed) if on_gpu else "sdpa")
+    if config.model_type == steps.GEMMA4_E2B.model_type:
+        gemma4.prepare(model)
     if lora_rank:
         import peft
 
@@ -63,7 +71,7 @@ def compiled(config: DecoderConfig, *, packed: bool = False, lora_rank: int | No
         loss = LigerForCausalLMLoss(hidden, model.lm_head.weight, labels, config.hidden_size, **options)
         return types.SimpleNamespace(loss=loss)
 
-    model.forward, step = forward, _step(model, packed)
+    model.forward, step = forward if on_gpu else model.forward, _step(model, packed)
     if config.model_type == steps.QWEN35_08B.model_type:
         step = qwen35.with_fla(model, step, packed=packed)
     order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -75,17 +83,20 @@ def compiled(config: DecoderConfig, *, packed: bool = False, lora_rank: int | No
     return with_cudnn_first
 
 
-def rehearse_compiled(config: DecoderConfig, batch: int, length: int, **options: Any) -> None:
-    """Runs `compiled` with two layers and a small vocabulary. All later layers share those two's graphs."""
+def rehearse_compiled(config: DecoderConfig, batch: int, length: int, *, borrows: bool = False, **options: Any) -> None:
+    """Runs `compiled` with few layers and a small vocabulary. All other layers share their graphs."""
     import torch
 
-    kinds = steps.layer_kinds(config)
-    layers = min(config.num_hidden_layers, 2)
-    config = dataclasses.replace(config, num_hidden_layers=layers, layer_types=kinds, vocab_size=512)
+    config = steps.shallow(config, at_least=2)
     inputs = functools.partial(steps.inputs, config, batch, length, lora_rank=options.get("lora_rank"))
     shapes, _ = jax.eval_shape(lambda: in_torch_order(*inputs(jax.random.key(0))))
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    weights = {name: torch.randn(each.shape, dtype=torch.bfloat16, device=device) / 50 for name, each in shapes.items()}
+    weights = {
+        name: torch.randn(each.shape, dtype=getattr(torch, each.dtype.name), device=device) / 50
+        for name, each in shapes.items()
+    }
+    if borrows:
+        weights |= {name: each.mT.contiguous().mT for name, each in weights.items() if _is_kernel(name, each)}
     compiled(config, **options)(weights, torch.randint(config.vocab_size, (batch, length), device=device))
 
 
@@ -136,8 +147,9 @@ def empty_model(config: DecoderConfig, attention: str = "sdpa") -> Any:
         model = transformers.AutoModelForCausalLM.from_config(settings)
     # Qwen3.5 runs FlexAttention, but its class does not say so.
     model.config._attn_implementation = attention
-    if hasattr(model.model.embed_tokens, "embed_scale"):
-        model.model.embed_tokens.embed_scale = torch.tensor(config.hidden_size**0.5)
+    for table in model.model.children():
+        if hasattr(table, "embed_scale"):
+            table.embed_scale = torch.tensor(table.scalar_embed_scale)
     model.model.rotary_emb = type(model.model.rotary_emb)(settings)
     return model.train()
 
@@ -188,4 +200,4 @@ def _drop_weights(model: Any) -> None:
 
 
 def _is_kernel(name: str, weight: Any) -> bool:
-    return weight.ndim > 1 and name != EMBEDDING and ".conv1d." not in name
+    return weight.ndim > 1 and ".embed_tokens" not in name and ".conv1d." not in name

@@ -6,6 +6,7 @@ import importlib
 import itertools
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -14,6 +15,9 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import cases
+from benchmarks.cases.model import COMPILED
+from benchmarks.runners import TorchRunner
 from benchmarks.model import peers, qwen35, steps
 
 pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
@@ -24,6 +28,7 @@ MODELS = {
     "untied": steps.LLAMA_8B_EIGHT_LAYERS,
     "experts": steps.QWEN3_30B_EIGHT_LAYERS,
 }
+WITHOUT_LIGER = {"gemma4": steps.GEMMA4_E2B, "glm": steps.GLM_FLASH_SIX_LAYERS}
 
 
 def float32_inputs(config, lora_rank):
@@ -44,11 +49,11 @@ def worst_error(config, step, **options):
         gradients[steps.EMBEDDING] = gradients[steps.EMBEDDING][: config.vocab_size]
         with mock.patch.object(qwen35, "packed", dict):  # the peer takes its gradients apart
             expected, _ = peers.in_torch_order(gradients, None, None)
-        assert max(expected) == max(gradients) == "model.norm.weight", "what `loss_and_last_norm` takes"
+        assert max(expected) == max(gradients), "what `loss_and_last_norm` takes"
     their_loss, theirs = step(*as_tensors(inputs))
     assert theirs.keys() == expected.keys()
     np.testing.assert_allclose(their_loss.item(), loss, rtol=1e-4)
-    flipped = {name: each.T if each.ndim == 2 and name != steps.EMBEDDING else each for name, each in theirs.items()}
+    flipped = {name: each.T if each.ndim == 2 and "embed" not in name else each for name, each in theirs.items()}
     return max(np.linalg.norm(flipped[name].numpy() - each) / np.linalg.norm(each) for name, each in expected.items())
 
 
@@ -58,22 +63,11 @@ def test_transformers_gets_our_weights(name):
     assert worst_error(config, peers.stock(config)) < 1e-4
 
 
-@pytest.fixture
-def liger_loss_in_plain_torch(monkeypatch):
-    """Liger's kernels need a GPU."""
-
-    def loss(x, weight, labels, softcap, chunk_mem_const, **_):
-        return torch.nn.functional.cross_entropy((x @ weight.T).float(), labels)
-
-    monkeypatch.setattr(
-        pytest.importorskip("liger_kernel.transformers.functional"), "liger_fused_linear_cross_entropy", loss
-    )
-
-
-@pytest.mark.usefixtures("liger_loss_in_plain_torch")
-@pytest.mark.parametrize(("name", "options"), [("experts", {}), ("untied", {"lora_rank": 4, "remat": True})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("experts", {}), ("untied", {"lora_rank": 4, "remat": True}), ("gemma4", {}), ("glm", {})]
+)
 def test_the_compiled_peer_trains_what_we_train(name, options):
-    config = steps.shrunk(MODELS[name])
+    config = steps.shrunk((MODELS | WITHOUT_LIGER)[name])
     with torch.compiler.set_stance("force_eager"):
         assert worst_error(config, peers.compiled(config, **options), **options) < 1e-4
 
@@ -107,26 +101,34 @@ def fla_in_plain_torch(monkeypatch):
     return kernels
 
 
-@pytest.mark.usefixtures("liger_loss_in_plain_torch")
 def test_qwen35s_peer_runs_fla_and_keeps_documents_apart(fla_in_plain_torch, monkeypatch):
     monkeypatch.setattr("benchmarks.documents._LENGTHS", (5, 2, 9))
-    monkeypatch.setattr(peers, "_attention", lambda *_: "sdpa")  # FlexAttention has no backward pass on a CPU
     config = steps.shrunk(steps.QWEN35_08B)
     with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="aot_eager")):
         assert worst_error(config, peers.compiled(config, packed=True), packed=True) < 1e-4
     assert [kernel.call_count for kernel in fla_in_plain_torch] == [1, 1, 1]
 
 
-@pytest.mark.usefixtures("liger_loss_in_plain_torch")
-def test_a_rehearsal_compiles_every_graph_that_the_step_needs():
-    config, options = dataclasses.replace(steps.TINY, num_hidden_layers=3), {"lora_rank": 4, "remat": True}
-    inputs = peers.in_torch_order(*steps.inputs(config, 2, 16, jax.random.key(0), lora_rank=4))
-    weights, ids = jax.tree.map(lambda leaf: torch.from_dlpack(leaf).clone(), inputs)
-    with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="eager")):
-        peers.rehearse_compiled(config, 2, 16, **options)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            _, gradients = peers.compiled(config, **options)(weights, ids.long())
-    assert len(gradients) == 3 * 7 * 2
+@pytest.mark.parametrize("name", ["llama-8b-lora", "gemma4-e2b", "glm-flash"])
+def test_a_rehearsal_compiles_every_graph_that_the_step_needs(name, monkeypatch):
+    """The step has all its layers. Gemma 4's stem is compiled too, and has their number in its shapes."""
+    shrunk, compile = steps.shrunk, torch.compile
+
+    def narrow(config):
+        with mock.patch.object(steps, "shallow", lambda config: config):
+            return steps._replaced(shrunk(config), vocab_size_per_layer_input=512)
+
+    monkeypatch.setattr(steps, "shrunk", narrow)
+    monkeypatch.setattr(
+        torch, "compile", lambda fn, **_: compile(fn, backend="eager") if fn.__name__ == "forward" else fn
+    )
+    (case,) = cases.select([f"model/{name}"], small=True).values()
+    peer, inputs = case.contenders[COMPILED], case.inputs(jax.random.key(0))
+    torch.compiler.reset()
+    peer.rehearse()
+    with torch.compiler.set_stance("fail_on_recompile"), ThreadPoolExecutor() as pool:
+        _, gradients = TorchRunner(peer, inputs, pool).bind(inputs)()
+    assert any(".layers.5." in name for name in gradients)
 
 
 def test_a_step_lets_go_of_the_weights_with_its_caller():
