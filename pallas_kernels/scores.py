@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,40 @@ class Scores:
     left: int | None
     right: int | None
     softcap: float | None
+
+    def transposed(self) -> "Scores":
+        """The same window, as a key sees it."""
+        return dataclasses.replace(self, left=self.right, right=self.left)
+
+    def within_window(self, rows: jax.Array, columns: jax.Array, longest: int) -> list[jax.Array]:
+        """A condition for each closed side, on positions in sequences of at most `longest`."""
+        conditions = [] if self.left is None else [columns >= rows - min(self.left, longest)]
+        return conditions + ([] if self.right is None else [columns <= rows + min(self.right, longest)])
+
+
+class Blocks:
+    """A length, cut into blocks."""
+
+    def __init__(self, length: int, block: int) -> None:
+        self.length, self.block, self.count = length, block, -(-length // block)
+
+    def pad(self, array: jax.Array, axis: int = 1, fill: float = 0) -> jax.Array:
+        padding = [(0, -self.length % self.block if i == axis else 0) for i in range(array.ndim)]
+        return jnp.pad(array, padding, constant_values=fill)
+
+    def read(self, padded: jax.Array, index: jax.Array, axis: int = 1) -> jax.Array:
+        return lax.dynamic_slice_in_dim(padded, index * self.block, self.block, axis, allow_negative_indices=False)
+
+    def write(self, padded: jax.Array, block: jax.Array, index: jax.Array, axis: int = 1) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(padded, block, index * self.block, axis, allow_negative_indices=False)
+
+    def positions(self, index: jax.Array) -> jax.Array:
+        return index * self.block + jnp.arange(self.block, dtype=jnp.int32)
+
+
+def output_sums(output: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """The row sums of `output * cotangent`, as `[batch, heads, length]`. They centre the gradient of a softmax."""
+    return (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
 
 
 def block_ranges(
@@ -38,8 +73,8 @@ def block_ranges(
       visible outside `[start, stop)`. In `[full_start, full_stop)` every pair is visible and lies within both
       lengths, so needs no mask. Without ids it is a NumPy array.
     """
-    before, after = (scores.right, scores.left) if own_is_key else (scores.left, scores.right)
-    ranges = _window_ranges(before, after, own_length, partner_length, own_block, partner_block)
+    window = scores.transposed() if own_is_key else scores
+    ranges = _window_ranges(window.left, window.right, own_length, partner_length, own_block, partner_block)
     if segment_ids is None:
         return ranges[None]
     return _narrow_to_segments(ranges, segment_ids, own_block, partner_block)

@@ -27,6 +27,7 @@ class _Layer:
     window: int | None = None
     softcap: float | None = None
     packed: bool = False
+    value_size: int | None = None
 
     @property
     def masks(self) -> dict[str, Any]:
@@ -35,10 +36,12 @@ class _Layer:
 
 def cases(small: bool) -> list[Case]:
     def case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
-        return _case(name, title, dataclasses.replace(layer, length=32, head_size=8) if small else layer, **goals)
+        shrunk = dataclasses.replace(layer, length=32, head_size=8, value_size=layer.value_size and 4)
+        return _case(name, title, shrunk if small else layer, **goals)
 
     llama, gemma = _Layer(2, 8192, 32, 8, 128), _Layer(2, 8192, 8, 4, 256)
     packed, capped = dataclasses.replace(llama, packed=True), dataclasses.replace(gemma, window=4096, softcap=50.0)
+    wide, latent = _Layer(1, 8192, 16, 2, 512), _Layer(2, 8192, 16, 16, 192, value_size=128)
     return [
         case("llama-1b", "Llama 3.2 1B", _Layer(4, 4096, 32, 8, 64), target=1.02, target_scratch_mib=300),
         case("llama-8b", "Llama 3 8B", llama, target=1.02, target_scratch_mib=600),
@@ -46,15 +49,25 @@ def cases(small: bool) -> list[Case]:
         case("gemma2", "Gemma 2 2B", capped, target_ms=5.5, target_scratch_mib=300),
         case("packed", "Llama 3 8B, packed", packed, target_ms=2.0, target_scratch_mib=600),
         case("packed-tenfold", "The same, ten times as long", dataclasses.replace(packed, length=81920)),
+        case("gemma4", "Gemma 4 26B, a full layer", wide, target_ms=12, target_scratch_mib=600),
+        case("latent", "DeepSeek V3", latent, target_ms=5.4, target_scratch_mib=300),
+        case(
+            "latent-packed",
+            "DeepSeek V3, packed",
+            dataclasses.replace(latent, packed=True),
+            target_ms=2.0,
+            target_scratch_mib=300,
+        ),
     ]
 
 
 def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
     def inputs(key: jax.Array) -> tuple[jax.Array, ...]:
         heads = layer.heads, layer.key_heads, layer.key_heads, layer.heads
+        sizes = [layer.head_size] * 2 + [layer.value_size or layer.head_size] * 2
         *arrays, cotangent = (
-            normal(key, (layer.batch, layer.length, count, layer.head_size))
-            for key, count in zip(jax.random.split(key, 4), heads, strict=True)
+            normal(key, (layer.batch, layer.length, count, size))
+            for key, count, size in zip(jax.random.split(key, 4), heads, sizes, strict=True)
         )
         return *arrays, jnp.tile(documents.segment_ids(layer.length), (layer.batch, 1)), cotangent
 
@@ -70,12 +83,15 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         _KERNEL: ours(deterministic=True),
         _XLA_PATH: ours(implementation="xla"),
     }
-    # cuDNN has no softcap.
-    if goals and not layer.softcap and jax.default_backend() == "gpu":
+    if layer.value_size or layer.head_size > 256:
+        # JAX offers cuDNN neither.
+        contenders |= {} if layer.packed else {"PyTorch's SDPA": Torch(_sdpa)}
+    elif goals and not layer.softcap and jax.default_backend() == "gpu":
         contenders[_CUDNN] = Jax(forward_backward(functools.partial(_cudnn, layer), _QKV))
     if goals and (layer.packed or layer.window):
         contenders["`flex_attention`"] = Torch(functools.partial(_flex_attention, layer))
     words = [f"{layer.batch} x {layer.length}", f"{layer.heads}+{layer.key_heads} heads of {layer.head_size}"]
+    words += [f"values of {layer.value_size}"] * bool(layer.value_size)
     words += [f"window {layer.window}"] * bool(layer.window) + ["softcap"] * bool(layer.softcap)
     return Case(
         name=name,
@@ -101,6 +117,23 @@ def _cudnn(layer: _Layer, q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Arr
     spans = dict.fromkeys(("q_seqlen", "kv_seqlen"), lengths) | dict.fromkeys(("q_offsets", "kv_offsets"), offsets)
     packing: dict[str, Any] = {name: jnp.asarray(values, jnp.int32) for name, values in spans.items()}
     return dot_product_attention(q, k, v, **packing, scale=layer.head_size**-0.5, mask_type=MaskType.PADDING_CAUSAL)
+
+
+def _sdpa() -> Callable[..., Any]:
+    """The fastest back end that serves the call. That for wide heads takes no shared key heads."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention
+
+    order = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+    def attend(q: Any, k: Any, v: Any, _: Any) -> Any:
+        sharing = q.shape[2] // k.shape[2]
+        k, v = (tensor.repeat_interleave(sharing, 2) if sharing > 1 else tensor for tensor in (k, v))
+        with sdpa_kernel(order, set_priority=True):
+            output = scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), is_causal=True)
+        return output.transpose(1, 2)
+
+    return torch_forward_backward(attend, _QKV)
 
 
 def _flex_attention(layer: _Layer) -> Callable[..., Any]:

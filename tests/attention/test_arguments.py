@@ -15,7 +15,7 @@ from tests.attention.problems import arrays
 pytestmark = pytest.mark.cpu
 
 QUERY, KEY = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6, 2, 8), np.float32)
-IDS, WIDE = np.zeros((2, 6), np.int64), np.zeros((6, 1, 264), np.float16)
+IDS = np.zeros((2, 6), np.int64)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,6 @@ IDS, WIDE = np.zeros((2, 6), np.int64), np.zeros((6, 1, 264), np.float16)
         ({"sinks": np.zeros(2, np.float32)}, ValueError, r"sinks has shape \(2,\); it must be \(4,\)"),
         ({"implementation": "flash"}, ValueError, "implementation='flash'.*'cudnn'"),
         ({"implementation": "mosaic"}, ValueError, "implementation='mosaic' cannot run.*the arrays are float32"),
-        (dict.fromkeys(("query", "key", "value"), WIDE) | {"implementation": "mosaic"}, ValueError, "it is 264"),
     ],
 )
 def test_a_bad_argument_is_named(changes, error, message):

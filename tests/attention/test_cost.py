@@ -84,3 +84,19 @@ def test_the_kernels_compile_for_keys_of_192_and_values_of_128():
     step = gradients(implementation="mosaic")
     assert kernels.kernel_count(kernels.lower_for_h100(step, *operands)) == 3
     compile_for(offline.HOPPER, step, *operands).assert_kernels_are_healthy(spill_bytes=256)
+
+
+@pytest.mark.exhaustive
+def test_heads_of_512_spill_nothing_and_take_linear_scratch():
+    short, long = (
+        compile_for(offline.HOPPER, gradients(implementation="mosaic"), *shapes(length, size=512))
+        for length in (8192, 81920)
+    )
+    short.assert_kernels_are_healthy(spill_bytes=0)
+    assert long.scratch_mib <= 10.1 * short.scratch_mib
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("wanted", "count"), [((0,), 3 + 3), ((1, 2), 3 + 4), ((3,), 3)])
+def test_frozen_inputs_cost_no_matmul_of_wide_heads(wanted, count):
+    assert kernels.kernel_count(kernels.lower_for_h100(gradients(wanted, "mosaic"), *shapes(256, size=512))) == count

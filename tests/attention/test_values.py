@@ -31,6 +31,24 @@ CASES = {
         {"length": 150, "batch": (2,), "size": 192, "value_size": 128, "sinks": True},
         {"ids": PACKED, "is_causal": True, "local_window_size": (70, 0), "softcap": 2.0},
     ),
+    "heads of 512": (
+        {"length": 300, "size": 512, "sinks": True},
+        {
+            "ids": runs([(-1, 9), (0, 250), (1, 34), (-1, 7)]),
+            "is_causal": True,
+            "local_window_size": (70, 0),
+            "softcap": 2.0,
+        },
+    ),
+    "wide keys, narrow values and unequal lengths": (
+        {"length": 70, "key_length": 300, "heads": (4, 2), "size": 264, "value_size": 8, "dtype": jnp.float16},
+        {},
+    ),
+    "wide queries beyond every window": (
+        {"length": 700, "key_length": 60, "size": 320},
+        {"local_window_size": (10, 3)},
+    ),
+    "wide values with a negative scale": ({"length": 140, "value_size": 576}, {"is_causal": True, "scale": -0.2}),
     "values wider than the keys": ({"length": 70, "key_length": 131, "size": 24, "value_size": 72}, {}),
     "keys without features": ({"length": 70, "size": 0, "value_size": 8}, {"is_causal": True, "scale": 1.0}),
     "head size 1": ({"length": 65, "size": 1, "heads": (3, 1)}, {"is_causal": True}),
@@ -47,6 +65,8 @@ MARKS = dict.fromkeys(CASES, (SLOW, GPU)) | {
     "head size 128": (SLOW, ALWAYS),
     "head size 256": (SLOW, SLOW),
     "keys of 192 and values of 128": (ALWAYS, SLOW),
+    "heads of 512": (SLOW, SLOW),
+    "wide keys, narrow values and unequal lengths": (SLOW, SLOW),
     "values wider than the keys": (SLOW, SLOW),
     "float16, unequal lengths, a padded head": (SLOW, SLOW),
 }
@@ -73,6 +93,8 @@ LENGTHS, SIZES, GROUPS = [*EDGES, 1, 7, 8, 1000, 1025], [64, 32, 128, 80, 256, 9
 SEEDS = {seed: (SLOW if seed < 14 else None, SLOW if seed < 2 else GPU) for seed in range(35)} | {0: (ALWAYS, SLOW)}
 VALUE_SIZES = dict(enumerate([128, 48, 1, 256, 64, 100, 128], start=len(SEEDS)))
 SEEDS |= dict.fromkeys(VALUE_SIZES, (SLOW, GPU))
+NATIVE_SIZES = dict(enumerate([(512, 512), (192, 128)] * 8, start=len(SEEDS)))
+SEEDS |= dict.fromkeys(NATIVE_SIZES, (None, GPU))
 
 
 @cases_on_paths("seed", SEEDS)
@@ -90,8 +112,8 @@ def test_random_masks_and_lengths_around_the_edges_of_tiles(seed, implementation
     else:
         starts = np.isin(np.arange(length), rng.choice([1, 30, 100, 700, *EDGES], 4))
         ids = np.array([0, *rng.integers(-1, 5, 4)], np.int32)[np.cumsum(starts)][None]
-    shape = {"key_length": key_length, "size": size, "heads": (group, 1) if seed % 2 == 0 else (2 * group, 2)}
-    shape["value_size"] = VALUE_SIZES.get(seed)
+    shape = {"key_length": key_length, "heads": (group, 1) if seed % 2 == 0 else (2 * group, 2)}
+    shape["size"], shape["value_size"] = NATIVE_SIZES.get(seed, (size, VALUE_SIZES.get(seed)))
     operands = arrays(length, **shape, dtype=(jnp.bfloat16, jnp.float16)[rng.integers(2)], sinks=rng.random() < 0.5)
     window = maybe([1, *EDGES[:6]]), maybe([0, 1, *EDGES[:6]])
     check(implementation, operands, ids, is_causal=rng.random() < 0.5, local_window_size=window, softcap=maybe([1.5]))
@@ -115,10 +137,10 @@ def test_cudnn(shape, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128, 256])
-def test_more_tasks_than_blocks_give_the_same_bits_twice(size, choices):
+@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)])
+def test_more_tasks_than_blocks_give_the_same_bits_twice(size, value_size, choices):
     ids = runs([(0, 311), (1, 630), (2, 87), (-1, 72)], [(0, 1100)], [(-1, 1100)], [(-1, 300), (0, 1), (1, 799)])
-    operands = arrays(1100, batch=(4,), heads=(16, 8), size=size, sinks=True)
+    operands = arrays(1100, batch=(4,), heads=(16, 8), size=size, value_size=value_size, sinks=True)
     options = {"is_causal": True, "local_window_size": (511, 0), "softcap": 30.0}
     jax.tree.map(np.testing.assert_array_equal, *(check(None, operands, ids, **options) for _ in range(2)))
     assert set(choices()) == {("dot_product_attention", "mosaic")}

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.mosaic.attention import key_gradients, outputs, query_gradients
-from pallas_kernels.mosaic.attention.problem import LOG2_E, AttentionProblem
+from pallas_kernels.mosaic.attention.problem import WIDTHS, AttentionProblem, from_matrix, to_matrix
+from pallas_kernels.mosaic.attention.softmax import LOG2_E
 from pallas_kernels.mosaic.launch import run_once
-from pallas_kernels.scores import Scores
+from pallas_kernels.scores import Scores, output_sums
 
-LARGEST_HEAD = 256
+LARGEST_HEAD = max(WIDTHS)
 
 
 def forward(
@@ -23,10 +24,10 @@ def forward(
     scores: Scores,
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the logsumexp as `[batch, heads, length]`. That is +inf where a query sees nothing."""
-    problem = AttentionProblem.of(query, key, scores)
-    q, k, v = map(problem.to_matrix, (query, key, value))
+    problem = AttentionProblem.of(query, value, scores)
+    q, k, v = to_matrix(query, problem.width), to_matrix(key, problem.width), to_matrix(value, problem.value_width)
     output, log2_sums = run_once(outputs.run(problem, q, k, v, segment_ids, sinks))
-    return problem.from_matrix(output, query.shape), log2_sums[..., : problem.queries] / LOG2_E
+    return from_matrix(output, (*query.shape[:3], value.shape[3])), log2_sums[..., : problem.queries] / LOG2_E
 
 
 def backward(
@@ -43,15 +44,16 @@ def backward(
     keys_are_frozen: bool = False,
 ) -> tuple[jax.Array | None, jax.Array | None, jax.Array | None, jax.Array]:
     """The gradients of query, key and value, None if frozen, and the row sums of `output * cotangent`."""
-    problem = AttentionProblem.of(query, key, scores)
-    q, k, v, d_output = map(problem.to_matrix, (query, key, value, cotangent))
+    problem = AttentionProblem.of(query, value, scores)
+    q, k = (to_matrix(array, problem.width) for array in (query, key))
+    v, o, d_output = (to_matrix(array, problem.value_width) for array in (value, output, cotangent))
     operands = q, k, v, d_output, problem.to_vector(logsumexp * LOG2_E, jnp.inf)
     if query_is_frozen:
-        d_query, delta = None, (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+        d_query, delta = None, output_sums(output, cotangent)
     else:
-        d_query, delta = query_gradients.run(problem, *operands, problem.to_matrix(output), segment_ids)
-        d_query, delta = problem.from_matrix(d_query, query.shape), delta[..., : problem.queries]
+        d_query, delta = query_gradients.run(problem, *operands, o, segment_ids)
+        d_query, delta = from_matrix(d_query, query.shape), delta[..., : problem.queries]
     if keys_are_frozen:
         return d_query, None, None, delta
     d_key, d_value = key_gradients.run(problem, *operands, problem.to_vector(delta, 0), segment_ids)
-    return d_query, problem.from_matrix(d_key, key.shape), problem.from_matrix(d_value, value.shape), delta
+    return d_query, from_matrix(d_key, key.shape), from_matrix(d_value, value.shape), delta

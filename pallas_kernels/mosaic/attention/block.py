@@ -1,6 +1,7 @@
 """What the warpgroups of one thread block share: its tiling, its rings in shared memory, and its tasks."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,9 +65,11 @@ class ThreadBlock(NamedTuple):
 
         return self.queue.for_each(self.schedule.tasks, one_task, jnp.int32(0), draws=draws)
 
-    def rows_of(self, matrix: Ref, batch: Index, head: Index, top: Index, count: int) -> Ref:
-        width = self.schedule.problem.width
-        return matrix.at[batch, _span(top, count), _span(head * width, width)]
+
+def rows_of(matrix: Ref, batch: Index, head: Index, top: Index, width: int, slot: Ref) -> Ref:
+    """What fills `slot`, from a head of `width` features on. In a wider slot, the rest goes unused."""
+    rows, columns = slot.shape
+    return matrix.at[batch, _span(top, rows), _span(head * width, columns)]
 
 
 def entries_of(vector: Ref, batch: Index, head: Index, top: Index, count: int) -> Ref:
@@ -74,4 +77,4 @@ def entries_of(vector: Ref, batch: Index, head: Index, top: Index, count: int) -
 
 
 def _span(start: Index, size: int) -> Any:
-    return pl.ds(pl.multiple_of(start, 64), size)
+    return pl.ds(pl.multiple_of(start, math.gcd(size, 64)), size)

@@ -16,12 +16,14 @@ from pallas_kernels.mosaic.attention import pipeline
 from pallas_kernels.mosaic.attention.block import Stream, Tiling
 from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import Schedule
+from pallas_kernels.mosaic.attention.softmax import unscaled_scores, weights_and_slopes
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled
 
 TILINGS = {
     64: Tiling(groups=2, block=128, stages=(4, 4), own_stages=2, take_turns=True),
     128: Tiling(groups=2, block=64, stages=(4, 4), own_stages=1, take_turns=True),
+    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1),
     256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1),
 }
 _QUERIES, _COTANGENTS = 0, 1
@@ -38,19 +40,19 @@ def run(
     segment_ids: jax.Array | None,
 ) -> Sequence[jax.Array]:
     tiling = TILINGS[problem.width].fitted_to_backward(problem)
-    # One warpgroup's registers cannot hold both gradients of the widest heads.
-    shared = problem.width == 256
+    # One warpgroup's registers cannot hold both gradients of wider heads.
+    shared = problem.width > 128
     slopes = swizzled((GROUP_ROWS, tiling.block), jnp.float32)
     return pipeline.run(
         functools.partial(_one_gradient_each if shared else _both_gradients, problem),
         Schedule(problem, own_is_key=True, heads=1, rows=GROUP_ROWS * (1 if shared else 2), block=tiling.block),
         tiling,
         name="attention_key_gradients",
-        matmuls=4,
+        matmuls=(2, 2),
         own=[key, value],
         streams=(Stream(query, {"log2_sums": log2_sums}), Stream(cotangent, {"delta": delta})),
         segment_ids=segment_ids,
-        out_type=[jax.ShapeDtypeStruct(key.shape, key.dtype)] * 2,
+        out_type=[jax.ShapeDtypeStruct(like.shape, like.dtype) for like in (key, value)],
         one_own_each=shared,
         scratch=(slopes, plgpu.Barrier(), plgpu.Barrier()) if shared else (),
     )
@@ -74,7 +76,7 @@ def _both_gradients(problem: AttentionProblem, work: Work, _: Any, outputs: Any)
         plgpu.wgmma_wait(0)
         work.release(_QUERIES, step)
 
-    d_key, d_value = work.sum_over_steps(one_step, sums=2, dots=2)
+    d_key, d_value = work.sum_over_steps(one_step, sums=[problem.width, problem.value_width], dots=2)
     work.finish((outputs[0], d_key * problem.scores.scale), (outputs[1], d_value))
 
 
@@ -96,7 +98,8 @@ def _one_gradient_each(
         plgpu.barrier_wait(taken)
 
     def for_keys(step: Index, d_key: Ref, d_weights: Ref) -> None:
-        plgpu.wgmma(d_weights, work.own(step)[0], work.partner(_COTANGENTS, step).transpose((1, 0)))
+        value = work.own(step)[0].at[:, : problem.value_width]
+        plgpu.wgmma(d_weights, value, work.partner(_COTANGENTS, step).transpose((1, 0)))
         centred = lax.optimization_barrier(d_weights[...] - work.per_partner(_COTANGENTS, step, "delta"))
         work.release(_COTANGENTS, step)
         plgpu.barrier_wait(written)
@@ -106,17 +109,17 @@ def _one_gradient_each(
         plgpu.wgmma_wait(0)
         work.release(_QUERIES, step)
 
-    def run_role(one_step: Callable[..., None], output: Ref, scale: float) -> None:
-        (gradient,) = work.sum_over_steps(one_step, sums=1, dots=1)
+    def run_role(one_step: Callable[..., None], output: Ref, width: int, scale: float) -> None:
+        (gradient,) = work.sum_over_steps(one_step, sums=[width], dots=1)
         work.finish((output, gradient * scale))
 
     lax.cond(
         work.group == 0,
-        lambda: run_role(for_values, outputs[1], 1),
-        lambda: run_role(for_keys, outputs[0], problem.scores.scale),
+        lambda: run_role(for_values, outputs[1], problem.value_width, 1),
+        lambda: run_role(for_keys, outputs[0], problem.width, problem.scores.scale),
     )
 
 
 def _softmax(problem: AttentionProblem, work: Work, step: Index, dots: jax.Array) -> tuple[jax.Array, jax.Array]:
-    scores = work.masked(problem.unscaled_scores(dots), step)
-    return problem.weights_and_slopes(scores, work.per_partner(_QUERIES, step, "log2_sums"))
+    scores = work.masked(unscaled_scores(problem.scores, dots), step)
+    return weights_and_slopes(problem.scores, scores, work.per_partner(_QUERIES, step, "log2_sums"))

@@ -11,19 +11,26 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import pipeline
 from pallas_kernels.mosaic.attention.block import Stream, Tiling
-from pallas_kernels.mosaic.attention.problem import LOG2_E, AttentionProblem, along_rows
+from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import over_queries
+from pallas_kernels.mosaic.attention.softmax import (
+    LOG2_E,
+    LOWEST,
+    along_rows,
+    exponent_factor,
+    log2_sums_and_inverses,
+    unscaled_scores,
+)
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
 
 TILINGS = {
     64: Tiling(groups=4, block=64, stages=(4, 4), own_stages=2),
     128: Tiling(groups=2, block=128, stages=(2, 2), own_stages=2, take_turns=True),
+    192: Tiling(groups=2, block=128, stages=(2, 2), own_stages=1, take_turns=True),
     256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1, take_turns=True),
 }
 _KEYS, _VALUES = 0, 1
-# The maximum of a row that has seen nothing. With -inf, its exponents would be NaN.
-_LOWEST = -1e38
 
 
 def run(
@@ -42,29 +49,32 @@ def run(
         over_queries(problem, tiling.groups, tiling.block),
         tiling,
         name="attention",
-        matmuls=2,
+        matmuls=(1, 1),
         own=[query],
         streams=(Stream(key, {}), Stream(value, {})),
         segment_ids=segment_ids,
         inputs=None if sinks is None else sinks * LOG2_E,
-        out_type=[jax.ShapeDtypeStruct(query.shape, query.dtype), sums],
+        out_type=[
+            jax.ShapeDtypeStruct((*query.shape[:2], problem.query_heads * problem.value_width), query.dtype),
+            sums,
+        ],
     )
     return output, log2_sums
 
 
 def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | None, outputs: Any) -> None:
     work.wait_for_own()
-    dtype = outputs[0].dtype
+    dtype, factor = outputs[0].dtype, exponent_factor(problem.scores)
 
     def with_dots(body: Any) -> Any:
         return pl.run_scoped(body, plgpu.ACC((GROUP_ROWS, block), jnp.float32))
 
     def softmax(dots: jax.Array, step: Index, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
         """This block's weights, the factor that brings earlier ones to the new maximum, that, and the new sum."""
-        scores = work.masked(problem.unscaled_scores(dots), step)
+        scores = work.masked(unscaled_scores(problem.scores, dots), step)
         work.release(_KEYS, step)
-        new_peak = jnp.maximum(peak, scores.max(axis=1) * problem.exponent_factor)
-        weights = jnp.exp2(scores * problem.exponent_factor - along_rows(new_peak, block))
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * factor)
+        weights = jnp.exp2(scores * factor - along_rows(new_peak, block))
         shrink = jnp.exp2(peak - new_peak)
         state = lax.optimization_barrier((weights, shrink, new_peak, total * shrink + weights.sum(axis=1)))
         # This wait is a branch, which keeps ptxas from moving the wait for the last matmul ahead of the softmax.
@@ -76,13 +86,13 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
         with work.turn():
             plgpu.wgmma(dots, query, keys.transpose((1, 0)))
         sink = _per_row(-jnp.inf if sinks is None else sinks[work.head])
-        peak = jnp.maximum(sink, _LOWEST)
+        peak = jnp.maximum(sink, LOWEST)
         weights, *state = softmax(dots[...], 0, peak, jnp.exp2(sink - peak))
         return weights.astype(dtype), *state
 
     def accumulate(output: Ref) -> tuple[jax.Array, ...]:
         def add_values(step: Index, weights: jax.Array, shrink: jax.Array) -> None:
-            output[...] = plgpu.wgmma_accumulator_load(output, wait_n=None) * along_rows(shrink, problem.width)
+            output[...] = plgpu.wgmma_accumulator_load(output, wait_n=None) * along_rows(shrink, problem.value_width)
             plgpu.wgmma(output, weights, work.arrived(_VALUES, step))
 
         # This block's softmax runs while the tensor cores multiply the last one's weights by its values.
@@ -102,14 +112,12 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
 
         weights, shrink, peak, total = lax.fori_loop(1, work.steps, body, with_dots(first_step))
         add_values(work.steps - 1, weights, shrink)
-        is_blind = total == 0
-        work.per_row(outputs[1])[...] = jnp.where(is_blind, jnp.inf, peak + jnp.log(total) * LOG2_E)
-        inverse = jnp.where(is_blind, 0, 1 / total)
+        work.per_row(outputs[1])[...], inverse = log2_sums_and_inverses(peak, total)
         summed = output[...]
         work.release(_VALUES, work.steps - 1)
-        return summed * along_rows(inverse, problem.width)
+        return summed * along_rows(inverse, problem.value_width)
 
-    work.finish((outputs[0], pl.run_scoped(accumulate, plgpu.ACC((GROUP_ROWS, problem.width), jnp.float32))))
+    work.finish((outputs[0], pl.run_scoped(accumulate, plgpu.ACC((GROUP_ROWS, problem.value_width), jnp.float32))))
 
 
 def _per_row(value: Any) -> jax.Array:

@@ -5,6 +5,7 @@ operands pass by in two rings, which run on from one task to the next.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.attention.block import Stream, ThreadBlock, Tiling, entries_of
+from pallas_kernels.mosaic.attention.block import Stream, ThreadBlock, Tiling, entries_of, rows_of
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.ring import Ring
@@ -31,7 +32,7 @@ def run(
     tiling: Tiling,
     *,
     name: str,
-    matmuls: int,
+    matmuls: tuple[int, int],
     own: Sequence[jax.Array],
     streams: tuple[Stream, Stream],
     segment_ids: jax.Array | None,
@@ -44,9 +45,10 @@ def run(
     """Calls `compute(work, inputs, outputs, *scratch)` for each task in each computing warpgroup.
 
     Args:
-      matmuls: How many a step has.
+      matmuls: How many a step has with the keys' width, and with the values'. Of `own` and of `streams`, the first
+        has the one and the second the other.
       own: The matrices whose rows a warpgroup keeps. With `one_own_each`, it gets only the one with its number.
-      read_once: One more such matrix, for `Work.read_once`.
+      read_once: One more such matrix, as wide as the values, for `Work.read_once`.
       inputs: A tree of further arrays to read.
     """
     problem, groups, dtype = schedule.problem, tiling.groups, own[0].dtype
@@ -55,23 +57,24 @@ def run(
         # Padding gets a different id on each side, so that it matches nothing.
         own_ids, ids = (problem.to_vector(jnp.where(segment_ids < 0, no, segment_ids), no)[:, None] for no in (-1, -2))
         streams = streams[0]._replace(vectors=streams[0].vectors | {"ids": ids}), streams[1]
-    own_count = 1 if one_own_each else len(own)
+    own_widths = problem.widths[: 1 if one_own_each else len(own)]
     matrices = functools.partial(swizzled, dtype=dtype)
 
-    def stream_ring(stream: Stream, stages: int) -> Ring:
+    def stream_ring(stream: Stream, stages: int, width: int) -> Ring:
         vectors = {key: plgpu.SMEM((stages, tiling.block), vector.dtype) for key, vector in stream.vectors.items()}
-        slots = Stream(matrices((stages, tiling.block, problem.width)), vectors)
+        slots = Stream(matrices((stages, tiling.block, width)), vectors)
         return Ring.scratch(slots, copies=1 + len(vectors), readers=groups)
 
-    own_slots = matrices((groups * tiling.own_stages, own_count, GROUP_ROWS, problem.width))
-    own_ring = Ring.scratch(own_slots, copies=own_count, readers=1)
-    rings = tuple(map(stream_ring, streams, tiling.stages))
+    own_slots = [matrices((groups * tiling.own_stages, GROUP_ROWS, width)) for width in own_widths]
+    own_ring = Ring.scratch(own_slots, copies=len(own_slots), readers=1)
+    rings = tuple(map(stream_ring, streams, tiling.stages, problem.widths))
 
     def body(queue: TileQueue, read: Any, _: Any, outputs: Sequence[Ref], shared: Any) -> None:
         tables, own_refs, once_ref, stream_refs, own_ids_ref, input_refs = read
         own_ring, rings, turns, extra = shared
         block = ThreadBlock(schedule, tiling, queue, tables, own_ring, rings, turns, once_ref)
-        own_of = [own_refs[group : group + 1] if one_own_each else own_refs for group in range(groups)]
+        with_widths = list(zip(own_refs, problem.widths, strict=False))
+        own_of = [with_widths[group : group + 1] if one_own_each else with_widths for group in range(groups)]
         lax.cond(
             lax.axis_index("group") == groups,
             lambda: _copy(block, own_of, stream_refs),
@@ -83,43 +86,42 @@ def run(
         (schedule.tables(segment_ids), tuple(own), read_once, streams, own_ids, inputs),
         name=name,
         tiles=schedule.tasks,
-        flops=matmuls * schedule.flops(packed=segment_ids is not None),
+        flops=sum(map(operator.mul, matmuls, problem.widths)) * schedule.flops(packed=segment_ids is not None),
         groups=groups + 1,
         out_type=list(out_type),
         scratch=(own_ring, rings, plgpu.Barrier(num_barriers=groups), tuple(scratch)),
     )[1]
 
 
-def _copy(block: ThreadBlock, own_of: Sequence[Sequence[Ref]], streams: Sequence[Stream]) -> None:
-    schedule, groups = block.schedule, block.tiling.groups
+def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], streams: Sequence[Stream]) -> None:
+    schedule, groups, widths = block.schedule, block.tiling.groups, block.schedule.problem.widths
     plgpu.set_max_registers(_REGISTERS[groups][1], action="decrease")
 
     def copy_task(turn: Index, task: Task, position: Index) -> Index:
-        def own_rows(matrix: Ref, group: int) -> Ref:
-            return block.rows_of(matrix, task.batch, *schedule.part(task, group), GROUP_ROWS)
+        def copy_own_rows(matrix: Ref, width: int, group: int, slot: Ref, barrier: Ref) -> None:
+            rows = rows_of(matrix, task.batch, *schedule.part(task, group), width, slot)
+            plgpu.copy_gmem_to_smem(rows, slot, barrier)
 
         if block.read_once is not None:
             for group, (ring, stream) in enumerate(zip(block.rings, streams, strict=True)):
                 barrier = ring.claim(position)
-                plgpu.copy_gmem_to_smem(
-                    own_rows(block.read_once, group), ring.at(position).matrix.at[:GROUP_ROWS], barrier
-                )
+                copy_own_rows(block.read_once, widths[1], group, ring.at(position).matrix.at[:GROUP_ROWS], barrier)
                 for _ in stream.vectors:
                     plgpu.barrier_arrive(barrier)
             position += 1
         for group, sources in enumerate(own_of):
             place = turn * groups + group
             barrier = block.own_ring.claim(place)
-            for index, source in enumerate(sources):
-                plgpu.copy_gmem_to_smem(own_rows(source, group), block.own_ring.at(place).at[index], barrier)
+            for source, slot in zip(sources, block.own_ring.at(place), strict=True):
+                copy_own_rows(*source, group, slot, barrier)
 
         @pl.loop(0, schedule.steps(task))
         def copy_step(step: Index) -> None:
             head, index = schedule.partner(task, step)
             top = index * schedule.block
-            for ring, stream in zip(block.rings, streams, strict=True):
+            for ring, stream, width in zip(block.rings, streams, widths, strict=True):
                 barrier, slot = ring.claim(position + step), ring.at(position + step)
-                rows = block.rows_of(stream.matrix, task.batch, head, top, schedule.block)
+                rows = rows_of(stream.matrix, task.batch, head, top, width, slot.matrix)
                 plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier)
                 if stream.vectors:
                     plgpu.commit_smem()  # orders the plain reads of the slot before these copies

@@ -11,14 +11,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import pipeline
 from pallas_kernels.mosaic.attention.block import Stream, Tiling
-from pallas_kernels.mosaic.attention.problem import AttentionProblem, along_rows
+from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import over_queries
+from pallas_kernels.mosaic.attention.softmax import along_rows, unscaled_scores, weights_and_slopes
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.tile import Index, Ref
 
 TILINGS = {
     64: Tiling(groups=2, block=128, stages=(4, 4), own_stages=2, take_turns=True),
     128: Tiling(groups=2, block=128, stages=(2, 2), own_stages=1),
+    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1, take_turns=True),
     256: Tiling(groups=2, block=64, stages=(2, 1), own_stages=1),
 }
 # The rings, and the own operands that multiply them: the queries and the cotangent.
@@ -42,7 +44,7 @@ def run(
         over_queries(problem, tiling.groups, tiling.block),
         tiling,
         name="attention_query_gradients",
-        matmuls=3,
+        matmuls=(2, 1),
         own=[query, cotangent],
         streams=(Stream(key, {}), Stream(value, {})),
         segment_ids=segment_ids,
@@ -61,8 +63,8 @@ def _compute(problem: AttentionProblem, tiling: Tiling, work: Work, inputs: Any,
     work.per_row(outputs[1])[...] = delta
 
     def slopes_from(dots: jax.Array, step: Index) -> jax.Array:
-        scores = work.masked(problem.unscaled_scores(dots), step)
-        return problem.weights_and_slopes(scores, along_rows(log2_sums, block))[1]
+        scores = work.masked(unscaled_scores(problem.scores, dots), step)
+        return weights_and_slopes(problem.scores, scores, along_rows(log2_sums, block))[1]
 
     def centred_from(d_weights: jax.Array, step: Index) -> jax.Array:
         work.release(_VALUES, step)
@@ -83,5 +85,5 @@ def _compute(problem: AttentionProblem, tiling: Tiling, work: Work, inputs: Any,
         plgpu.wgmma_wait(0)
         work.release(_KEYS, step)
 
-    (d_query,) = work.sum_over_steps(one_step, sums=1, dots=2)
+    (d_query,) = work.sum_over_steps(one_step, sums=[problem.width], dots=2)
     work.finish((outputs[0], d_query * problem.scores.scale))

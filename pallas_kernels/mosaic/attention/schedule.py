@@ -54,13 +54,13 @@ class Schedule:
         return math.prod(self._grid)
 
     def flops(self, *, packed: bool) -> int:
-        """Those of one matmul in each step."""
+        """Those of one matmul in each step, for each feature of a head."""
         scores = self.problem.scores
         if packed:
             left, right = (min(_USUAL_REACH, _USUAL_REACH if r is None else r) for r in (scores.left, scores.right))
             scores = dataclasses.replace(scores, left=left, right=right)
         steps = int(self._steps(self._ranges(scores, None)).sum()) * self._partner_heads
-        return 2 * steps * self.heads * self.rows * self.block * self.problem.width
+        return 2 * steps * self.heads * self.rows * self.block
 
     def tables(self, segment_ids: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """The tasks in the order in which they are drawn, and each tile's ranges."""

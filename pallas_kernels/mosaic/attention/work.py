@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.attention.block import ThreadBlock, entries_of
-from pallas_kernels.mosaic.attention.problem import along_rows
+from pallas_kernels.mosaic.attention.block import ThreadBlock, entries_of, rows_of
 from pallas_kernels.mosaic.attention.schedule import Task
+from pallas_kernels.mosaic.attention.softmax import along_rows
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, unforeseen_zero
 
 
@@ -30,8 +30,7 @@ class Work:
 
     def own(self, step: Index) -> list[Ref]:
         """This warpgroup's own operands."""
-        slot = self._block.own_ring.at(self._place + unforeseen_zero(self._position + step))
-        return [slot.at[index] for index in range(slot.shape[0])]
+        return self._block.own_ring.at(self._place + unforeseen_zero(self._position + step))
 
     def partner(self, ring: int, step: Index) -> Ref:
         """Waits for a step's block of one partner matrix."""
@@ -44,7 +43,8 @@ class Work:
 
     def read_once(self) -> jax.Array:
         """These rows of the matrix that is needed only once. They come before step 0, a ring for each warpgroup."""
-        slots = [self.partner(ring, -1).at[:GROUP_ROWS] for ring in range(2)]
+        width = self._block.schedule.problem.value_width
+        slots = [self.partner(ring, -1).at[:GROUP_ROWS, :width] for ring in range(2)]
         load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA)
         rows = lax.cond(self.group == 0, lambda: load(slots[0]), lambda: load(slots[1]))
         plgpu.commit_smem()  # orders these reads before the copies that refill the slots
@@ -80,8 +80,7 @@ class Work:
     def masked(self, scores: jax.Array, step: Index) -> jax.Array:
         """`scores` with -inf for the invisible pairs. Only a block on a boundary pays for that."""
         schedule, task = self._block.schedule, self._task
-        left, right = schedule.problem.scores.left, schedule.problem.scores.right
-        before, after = (right, left) if schedule.own_is_key else (left, right)
+        window = schedule.problem.scores.transposed() if schedule.own_is_key else schedule.problem.scores
         length, longest = schedule.lengths[1], max(schedule.lengths)
         _, block = schedule.partner(task, step)
 
@@ -94,18 +93,15 @@ class Work:
             lane, columns = columns & 6, columns & ~6
             rows += self._top - first - lane
             conditions = [columns < length - first - lane] if length % schedule.block else []
-            if before is not None:
-                conditions.append(columns >= rows - min(before, longest))
-            if after is not None:
-                conditions.append(columns <= rows + min(after, longest))
+            conditions += window.within_window(rows, columns, longest)
             if self._ids is not None:
                 conditions.append(along_rows(self._ids, schedule.block) == self.per_partner(0, step, "ids"))
             return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf) if conditions else scores
 
         return lax.cond((block < task.full_start) | (block >= task.full_stop), mask, lambda: scores)
 
-    def sum_over_steps(self, one_step: Callable[..., None], *, sums: int, dots: int) -> list[jax.Array]:
-        """Calls `one_step(step, *sums, *dots)` with so many accumulators. Those of the dots start anew."""
+    def sum_over_steps(self, one_step: Callable[..., None], *, sums: Sequence[int], dots: int) -> list[jax.Array]:
+        """Calls `one_step(step, *sums, *dots)` with accumulators of these widths, and so many that start anew."""
         schedule = self._block.schedule
 
         def accumulate(*totals: Ref) -> list[jax.Array]:
@@ -113,16 +109,22 @@ class Work:
             pl.loop(0, self.steps)(lambda step: pl.run_scoped(functools.partial(one_step, step, *totals), *fresh))
             return [total[...] for total in totals]
 
-        return pl.run_scoped(accumulate, *[plgpu.ACC((GROUP_ROWS, schedule.problem.width), jnp.float32)] * sums)
+        return pl.run_scoped(accumulate, *(plgpu.ACC((GROUP_ROWS, width), jnp.float32) for width in sums))
 
     def finish(self, *results: tuple[Ref, jax.Array]) -> None:
         """Writes these rows of the results, by way of the own operands' slot, and gives that back."""
-        slot = self._block.own_ring.at(self._place)
-        for index, (_, values) in enumerate(results):
-            slot[index] = values.astype(slot.dtype)
+        pairs = list(zip(self._block.own_ring.at(self._place), results, strict=False))
+        for slot, (_, values) in pairs:
+            slot[:, : values.shape[1]] = values.astype(slot.dtype)
         plgpu.commit_smem()
-        for index, (matrix, _) in enumerate(results):
-            rows = self._block.rows_of(matrix, self._task.batch, self.head, self._top, GROUP_ROWS)
-            plgpu.copy_smem_to_gmem(slot.at[index], rows)
+        for slot, (matrix, values) in pairs:
+            width = values.shape[1]
+            # A copy needs contiguous memory, which a part of the columns is only within the swizzle's 8 rows.
+            band = GROUP_ROWS if width == slot.shape[1] else 8
+            for row in range(0, GROUP_ROWS, band):
+                part = slot.at[row : row + band, :width]
+                plgpu.copy_smem_to_gmem(
+                    part, rows_of(matrix, self._task.batch, self.head, self._top + row, width, part)
+                )
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         self._block.own_ring.release(self._place)

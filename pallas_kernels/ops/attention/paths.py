@@ -9,6 +9,7 @@ from jax.custom_derivatives import CustomVJPPrimal
 
 from pallas_kernels import dispatch
 from pallas_kernels.mosaic import attention as kernels
+from pallas_kernels.mosaic.attention import wide
 from pallas_kernels.ops.attention import cudnn_path, xla_path
 from pallas_kernels.ops.wanted import Wanted, values_of
 from pallas_kernels.residuals import ATTENTION, named
@@ -19,7 +20,7 @@ OP = "dot_product_attention"
 AttentionImplementation = Literal["mosaic", "cudnn", "xla"]
 
 # Under jit, equal layers share a trace, and calls made eagerly share a compilation.
-_PATHS = {"mosaic": kernels, "xla": xla_path}
+_PATHS = {"mosaic": kernels, "wide": wide, "xla": xla_path}
 _FORWARD = {name: jax.jit(path.forward, static_argnames="scores") for name, path in _PATHS.items()}
 _BACKWARD = {
     name: jax.jit(path.backward, static_argnames=("scores", "query_is_frozen", "keys_are_frozen"))
@@ -38,18 +39,16 @@ def attend(
     requested: AttentionImplementation | None,
 ) -> jax.Array:
     """Attention on one device's `[batch, length, heads, head size]` arrays, which all vary over the same axes."""
-    # The kernels and cuDNN take one head size. Zeros change no score, and `scores` has its scale already.
+    # jax.nn offers cuDNN one head size. Zeros change no score, and `scores` has its scale already.
     size = value.shape[-1]
     q, k = (at_least_as_wide(array, size) for array in (query, key))
-    chosen = _choose(requested, q, scores, cudnn_path.obstacle(q, k, segment_ids, sinks, scores, deterministic))
+    chosen = _choose(requested, query, value, cudnn_path.obstacle(q, k, segment_ids, sinks, scores, deterministic))
     if not query.size or not value.size:
         return jnp.zeros_like(q)[..., :size]
-    if chosen == "xla":
-        return _attend(chosen, scores, query, key, value, segment_ids, sinks)
-    v = at_least_as_wide(value, k.shape[-1])
     if chosen == "cudnn":
-        return cudnn_path.attend(q, k, v, scores)[..., :size]
-    return _attend(chosen, scores, q, k, v, segment_ids, sinks)[..., :size]
+        return cudnn_path.attend(q, k, at_least_as_wide(value, k.shape[-1]), scores)[..., :size]
+    path = "wide" if chosen == "mosaic" and q.shape[-1] > kernels.LARGEST_HEAD else chosen
+    return _attend(path, scores, query, key, value, segment_ids, sinks)
 
 
 def at_least_as_wide(array: jax.Array, size: int) -> jax.Array:
@@ -77,7 +76,7 @@ def causal_attention_path(
 
 
 def _choose(
-    requested: AttentionImplementation | None, query: jax.Array, scores: Scores, cudnn_obstacle: str | None
+    requested: AttentionImplementation | None, query: jax.Array, value: jax.Array, cudnn_obstacle: str | None
 ) -> AttentionImplementation:
     if requested == "cudnn":
         if cudnn_obstacle:
@@ -87,21 +86,19 @@ def _choose(
         return dispatch.report(OP, "cudnn", "requested")
     kernel_obstacle = _kernel_obstacle(query)
     kernel_serves = dispatch.kernel_serves(query, needs_hopper=True, obstacle=kernel_obstacle)
-    if requested is None and not cudnn_obstacle and not (kernel_serves and _kernel_beats_cudnn(query, scores)):
+    if requested is None and not cudnn_obstacle and not (kernel_serves and _kernel_beats_cudnn(query, value)):
         return dispatch.report(OP, "cudnn", "it is the fastest path for these arguments on this GPU")
     return dispatch.choose(OP, requested, query, needs_hopper=True, obstacle=kernel_obstacle)
 
 
-def _kernel_beats_cudnn(query: jax.Array, scores: Scores) -> bool:
+def _kernel_beats_cudnn(query: jax.Array, value: jax.Array) -> bool:
     """Which is the default where both can run."""
-    return query.shape[-1] in (64, 256) and query.size >= 2**23
+    return (query.shape[-1], value.shape[-1]) in ((64, 64), (192, 128), (256, 256)) and query.size >= 2**23
 
 
 def _kernel_obstacle(query: jax.Array) -> str | None:
     if query.dtype == jnp.float32:
         return "the kernel needs bfloat16 or float16, and the arrays are float32"
-    if query.shape[-1] > kernels.LARGEST_HEAD:
-        return f"the kernel needs a head size of at most {kernels.LARGEST_HEAD}, and it is {query.shape[-1]}"
     return None
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from pallas_kernels.scores import Scores, block_ranges
+from pallas_kernels.scores import Blocks, Scores, block_ranges, output_sums
 from pallas_kernels.varying import vary, varying_axes
 
 # A GPU waits for the host at each step of a loop whose end is not known in advance, so blocks are large.
@@ -81,7 +81,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The three gradients, 0 if frozen, and the row sums of `output * cotangent`, shaped like `logsumexp`."""
     grid = _ScoreGrid(query, key, segment_ids, scores)
-    delta = (output.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(-1).swapaxes(1, 2)
+    delta = output_sums(output, cotangent)
     queries, cotangents = grid.grouped(query), grid.grouped(cotangent)
     keys, values = grid.keys.pad(key), grid.keys.pad(value)
     statistics = [grid.queries.pad(x.reshape(len(x), *queries.shape[2:4], -1, 1), axis=3) for x in (logsumexp, delta)]
@@ -126,32 +126,13 @@ def _logits(scores: Scores, q: jax.Array, k: jax.Array) -> jax.Array:
     return scores.softcap * jnp.tanh(dots * (scores.scale / scores.softcap))
 
 
-class _Blocks:
-    """A length, cut into blocks."""
-
-    def __init__(self, length: int, block: int) -> None:
-        self.length, self.block = length, min(block, length)
-
-    def pad(self, array: jax.Array, axis: int = 1) -> jax.Array:
-        return jnp.pad(array, [(0, -self.length % self.block if i == axis else 0) for i in range(array.ndim)])
-
-    def read(self, padded: jax.Array, index: jax.Array, axis: int = 1) -> jax.Array:
-        return lax.dynamic_slice_in_dim(padded, index * self.block, self.block, axis, allow_negative_indices=False)
-
-    def write(self, padded: jax.Array, block: jax.Array, index: jax.Array, axis: int = 1) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(padded, block, index * self.block, axis, allow_negative_indices=False)
-
-    def positions(self, index: jax.Array) -> jax.Array:
-        return index * self.block + jnp.arange(self.block, dtype=jnp.int32)
-
-
 class _ScoreGrid:
     """The blocks of the score matrices, and what is visible in each."""
 
     def __init__(self, query: jax.Array, key: jax.Array, segment_ids: jax.Array | None, scores: Scores) -> None:
         batch, length, heads, _ = query.shape
         block = next((size for size in _BLOCKS if batch * heads * size**2 <= _SCORES_IN_A_BLOCK), _BLOCKS[-1])
-        self.queries, self.keys = _Blocks(length, block), _Blocks(key.shape[1], block)
+        self.queries, self.keys = (Blocks(size, min(block, size)) for size in (length, key.shape[1]))
         self.key_heads, self.scores, self.segment_ids = key.shape[2], scores, segment_ids
         self.padded_ids = None if segment_ids is None else self.queries.pad(segment_ids)
 
@@ -170,10 +151,8 @@ class _ScoreGrid:
         """The logits of query block `i` and key block `j`, with -inf for the pairs that are not visible."""
         row, column = self.queries.positions(i)[None, :, None], self.keys.positions(j)[None, None, :]
         visible = (row < self.queries.length) & (column < self.keys.length)
-        if self.scores.left is not None:
-            visible &= column >= row - self.scores.left
-        if self.scores.right is not None:
-            visible &= column <= row + self.scores.right
+        for condition in self.scores.within_window(row, column, max(self.queries.length, self.keys.length)):
+            visible &= condition
         if self.padded_ids is not None:
             row_ids = self.queries.read(self.padded_ids, i)[:, :, None]
             visible &= (row_ids == self.keys.read(self.padded_ids, j)[:, None, :]) & (row_ids >= 0)
