@@ -12,7 +12,7 @@ from jax import lax
 
 from pallas_kernels.mosaic.attention.softmax import LOG2_E, LOWEST, log2_sums_and_inverses
 from pallas_kernels.mosaic.attention.wide import matmuls
-from pallas_kernels.mosaic.attention.wide.chunks import Chunks
+from pallas_kernels.mosaic.attention.wide.chunks import QueryChunks
 from pallas_kernels.mosaic.launch import run_once
 from pallas_kernels.scores import Scores, output_sums
 from pallas_kernels.varying import vary, varying_axes
@@ -27,7 +27,7 @@ def forward(
     scores: Scores,
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the logsumexp as `[batch, heads, length]`. That is +inf where a query sees nothing."""
-    chunks = Chunks(query, value, segment_ids, scores)
+    chunks = QueryChunks(query, value, segment_ids, scores)
     queries, keys, values = chunks.queries.pad(query), chunks.stacked(key), chunks.stacked(value)
     sink = -jnp.inf if sinks is None else chunks.to_rows(jnp.broadcast_to(sinks * LOG2_E, chunks.shape))
 
@@ -62,7 +62,7 @@ def backward(
     delta = output_sums(output, cotangent)
     if query_is_frozen and keys_are_frozen:
         return None, None, None, delta
-    chunks = Chunks(query, value, segment_ids, scores)
+    chunks = QueryChunks(query, value, segment_ids, scores)
     queries, cotangents, deltas = map(chunks.queries.pad, (query, cotangent, delta.swapaxes(1, 2)))
     log2_sums = chunks.queries.pad(logsumexp.swapaxes(1, 2) * LOG2_E, fill=jnp.inf)
     keys, values = chunks.stacked(key), chunks.stacked(value)

@@ -22,7 +22,7 @@ _LEAST_ROWS = 2048
 _LONG_CHUNK = 512
 
 
-class Chunk(NamedTuple):
+class QueryChunk(NamedTuple):
     """Some queries, and the keys that any of them sees. The columns of its scores count from the first of those."""
 
     scores: Scores
@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
         return self.bounds[3] - self.bounds[0]
 
 
-class Chunks:
+class QueryChunks:
     def __init__(self, query: jax.Array, value: jax.Array, segment_ids: jax.Array | None, scores: Scores) -> None:
         (batch, length, heads, _), (_, keys, self.key_heads, _) = query.shape, value.shape
         self.queries, self.keys = Blocks(length, _chunk_length(query, value)), Blocks(keys, TILE_COLUMNS)
@@ -59,7 +59,7 @@ class Chunks:
                 self.key_heads, 0
             )
 
-    def at(self, index: jax.Array) -> Chunk:
+    def at(self, index: jax.Array) -> QueryChunk:
         def per_row(per_token: jax.Array) -> jax.Array:
             return self.to_rows(jnp.broadcast_to(per_token[..., None], self.shape))
 
@@ -69,7 +69,7 @@ class Chunks:
         groups = Groups(group * rows, jnp.full(count, rows, jnp.int32), group[:-1].repeat(rows // TILE_ROWS))
         ids = None if self._row_ids is None else per_row(self.queries.read(self._row_ids, index))
         lengths, positions = (self.queries.length, self.keys.length), per_row(self.queries.positions(index)[None])
-        return Chunk(self.scores, groups, *lengths, self._bounds[index], positions, ids, self._key_ids)
+        return QueryChunk(self.scores, groups, *lengths, self._bounds[index], positions, ids, self._key_ids)
 
     def to_rows(self, chunk: jax.Array) -> jax.Array:
         """`[batch, tokens, heads, ...]` as `[rows, ...]`."""

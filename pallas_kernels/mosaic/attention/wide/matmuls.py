@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.mosaic.attention.softmax import exponent_factor, unscaled_scores, weights_and_slopes
-from pallas_kernels.mosaic.attention.wide.chunks import Chunk
+from pallas_kernels.mosaic.attention.wide.chunks import QueryChunk
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
 from pallas_kernels.mosaic.matmul.order import Window
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile, across_strip, strip_columns
 
 # Each strip's first column, and its unscaled scores.
-type _Strips = Iterator[tuple[Index, jax.Array]]
+type _ScoreStrips = Iterator[tuple[Index, jax.Array]]
 
 
-def peaks(chunk: Chunk, query: jax.Array, keys: jax.Array) -> jax.Array:
+def peaks(chunk: QueryChunk, query: jax.Array, keys: jax.Array) -> jax.Array:
     """Each row's largest exponent."""
 
-    def epilogue(tile: Tile, strips: _Strips, _: None, output: Ref) -> None:
+    def epilogue(tile: Tile, strips: _ScoreStrips, _: None, output: Ref) -> None:
         largest = functools.reduce(jnp.maximum, (scores.max(axis=1) for _, scores in strips))
         output[tile.column_tile, tile.rows] = largest * exponent_factor(chunk.scores)
 
@@ -30,10 +30,10 @@ def peaks(chunk: Chunk, query: jax.Array, keys: jax.Array) -> jax.Array:
     return found.max(0, where=_is_written(chunk, found), initial=-jnp.inf)
 
 
-def exponentials(chunk: Chunk, query: jax.Array, keys: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
+def exponentials(chunk: QueryChunk, query: jax.Array, keys: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The softmax's numerators under `peak`, and their row sums."""
 
-    def epilogue(tile: Tile, strips: _Strips, peak: jax.Array, outputs: tuple[Ref, Ref]) -> None:
+    def epilogue(tile: Tile, strips: _ScoreStrips, peak: jax.Array, outputs: tuple[Ref, Ref]) -> None:
         total: Any = 0.0
         for left, scores in strips:
             weights, _ = weights_and_slopes(chunk.scores, scores, across_strip(peak))
@@ -46,10 +46,10 @@ def exponentials(chunk: Chunk, query: jax.Array, keys: jax.Array, peak: jax.Arra
     return weights, sums.sum(0, where=_is_written(chunk, sums))
 
 
-def softmax(chunk: Chunk, query: jax.Array, keys: jax.Array, log2_sums: jax.Array) -> tuple[jax.Array, jax.Array]:
+def softmax(chunk: QueryChunk, query: jax.Array, keys: jax.Array, log2_sums: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`weights_and_slopes`, which without a cap are one array."""
 
-    def epilogue(tile: Tile, strips: _Strips, log2_sums: jax.Array, outputs: list[Ref]) -> None:
+    def epilogue(tile: Tile, strips: _ScoreStrips, log2_sums: jax.Array, outputs: list[Ref]) -> None:
         for left, scores in strips:
             both = weights_and_slopes(chunk.scores, scores, across_strip(log2_sums))
             for output, values in zip(outputs, both, strict=False):
@@ -61,7 +61,7 @@ def softmax(chunk: Chunk, query: jax.Array, keys: jax.Array, log2_sums: jax.Arra
 
 
 def score_gradients(
-    chunk: Chunk, cotangent: jax.Array, values: jax.Array, slopes: jax.Array, delta: jax.Array
+    chunk: QueryChunk, cotangent: jax.Array, values: jax.Array, slopes: jax.Array, delta: jax.Array
 ) -> jax.Array:
     """The gradient of the scores before their scale, in the place of `slopes`."""
 
@@ -73,7 +73,7 @@ def score_gradients(
     return _with_each_key(epilogue, chunk, cotangent, values, name="attention_score_gradients", **options)[0]
 
 
-def sum_over_keys(chunk: Chunk, weights: jax.Array, stack: jax.Array, factor: jax.Array) -> jax.Array:
+def sum_over_keys(chunk: QueryChunk, weights: jax.Array, stack: jax.Array, factor: jax.Array) -> jax.Array:
     """`weights @ stack`, times a factor for each row."""
 
     def epilogue(tile: Tile, _: Any, __: Any, output: Ref) -> None:
@@ -92,7 +92,7 @@ def sum_over_keys(chunk: Chunk, weights: jax.Array, stack: jax.Array, factor: ja
     )[1]
 
 
-def add_over_queries(chunk: Chunk, weights: jax.Array, rows: jax.Array, totals: jax.Array) -> jax.Array:
+def add_over_queries(chunk: QueryChunk, weights: jax.Array, rows: jax.Array, totals: jax.Array) -> jax.Array:
     """Adds each group's `weights.T @ rows` to its matrix in `totals`, in place."""
 
     def epilogue(tile: Tile, bounds: Ref, totals: Ref, _: Any) -> None:
@@ -116,7 +116,7 @@ def add_over_queries(chunk: Chunk, weights: jax.Array, rows: jax.Array, totals: 
 
 def _over_scores(
     epilogue: Callable[..., None],
-    chunk: Chunk,
+    chunk: QueryChunk,
     query: jax.Array,
     keys: jax.Array,
     per_row: jax.Array | None,
@@ -149,7 +149,7 @@ def _over_scores(
 
 
 def _with_each_key(
-    epilogue: Callable[..., None], chunk: Chunk, rows: jax.Array, stack: jax.Array, **options: Any
+    epilogue: Callable[..., None], chunk: QueryChunk, rows: jax.Array, stack: jax.Array, **options: Any
 ) -> tuple[Any, Any]:
     window = Window(columns=chunk.columns, column_offset=chunk.start)
     return matmul(epilogue, rows, [stack], rhs_transposed=True, window=window, groups=chunk.groups, **options)
@@ -163,5 +163,5 @@ def _per_tile(query: jax.Array, keys: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((keys.shape[1] // TILE_COLUMNS, len(query)), jnp.float32)
 
 
-def _is_written(chunk: Chunk, per_tile: jax.Array) -> jax.Array:
+def _is_written(chunk: QueryChunk, per_tile: jax.Array) -> jax.Array:
     return (jnp.arange(len(per_tile), dtype=jnp.int32) * TILE_COLUMNS < chunk.columns)[:, None]
