@@ -36,7 +36,10 @@ def cases(small: bool) -> list[Case]:
     on_xla = {"ours, XLA path": Jax(steps.ours(qwen35, packed=True, implementation="xla"))}
     return [
         dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
-        case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
+        dataclasses.replace(
+            case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
+            reference=_in_float32(llama, packed=True),
+        ),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
         dataclasses.replace(hybrid, contenders={**hybrid.contenders, **on_xla}, floor=COMPILED, target=1 / 1.3),
         _in_a_loop(dense, llama),
@@ -53,6 +56,12 @@ def first_rows(leaves: list[jax.Array]) -> list[jax.Array]:
 
 def loss_and_last_norm(leaves: list[jax.Array]) -> list[jax.Array]:
     return [leaves[0], leaves[-1]]
+
+
+def _in_float32(config: DecoderConfig, **options: Any) -> Jax:
+    """A reference that leaves the whole tolerance to the contender's own rounding."""
+    step = steps.ours(config, dtype="float32", remat=True, implementation="xla", **options)
+    return Jax(lambda *inputs: first_rows(jax.tree.leaves(step(*inputs))))
 
 
 def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
