@@ -40,7 +40,10 @@ def cases(small: bool) -> list[Case]:
     below_the_peer: dict[str, Any] = {"floor": COMPILED, "target_scratch_over_floor": 1.0}
     return [
         dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
-        case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
+        dataclasses.replace(
+            case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
+            reference=_in_float32(llama, packed=True),
+        ),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
         dataclasses.replace(hybrid, contenders={**hybrid.contenders, **on_xla}, floor=COMPILED, target=1 / 1.3),
         # Through 35 random layers, a sound bfloat16 step drifts about 0.09 from the exact one.
@@ -60,6 +63,12 @@ def first_rows(leaves: list[jax.Array]) -> list[jax.Array]:
 
 def loss_and_last_norm(leaves: list[jax.Array]) -> list[jax.Array]:
     return [leaves[0], leaves[-1]]
+
+
+def _in_float32(config: DecoderConfig, **options: Any) -> Jax:
+    """A reference that leaves the whole tolerance to the contender's own rounding."""
+    step = steps.ours(config, dtype="float32", remat=True, implementation="xla", **options)
+    return Jax(lambda *inputs: first_rows(jax.tree.leaves(step(*inputs))))
 
 
 def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
