@@ -1,6 +1,5 @@
 """The benchmark's transformers steps compute what ours do, and leave each other alone."""
 
-import dataclasses
 import functools
 import importlib
 import itertools
@@ -17,8 +16,8 @@ import torch
 
 from benchmarks import cases
 from benchmarks.cases.model import COMPILED
-from benchmarks.runners import TorchRunner
 from benchmarks.model import peers, qwen35, steps
+from benchmarks.runners import TorchRunner
 
 pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
 
