@@ -26,6 +26,8 @@ from flax_modules.lora.stock import StockLinear
 type Source = str | os.PathLike | Mapping[str, LoraWeights]
 """A folder in PEFT's format, or what `export_lora` returns."""
 
+_ROUTERS = ".mlp.gate", ".mlp.router", ".block_sparse_moe.gate"
+
 
 def add_lora(
     model: nnx.Module,
@@ -228,6 +230,11 @@ def _checked(model: nnx.Module, adapters: dict[str, LoraWeights]) -> dict[str, L
     """`adapters` by the names of the model's layers."""
     layers, checked = by_name(hosts_of(model)), {}
     for name, (a, b, alpha) in _packing(model).read_adapters(adapters).items():
+        if name not in layers and name.endswith(_ROUTERS):
+            raise ValueError(
+                f"The adapter is for the router {name!r}, which takes none; PEFT's 'all-linear' includes routers. "
+                "Merge the adapter in PEFT and load that model, or train with the layers named in target_modules."
+            )
         if name not in layers:
             raise ValueError(f"The adapter is for {name!r}, which is no layer of model. {choices(layers)}")
         layer, _, is_looped = layers[name]
