@@ -173,6 +173,27 @@ def random_model(family, scale=0.35, **changes):
     return model
 
 
+def steady_model(family, scale, sizes, **changes):
+    """With those of `sizes` that the family has, no auxiliary loss, and scores that magnify no rounding."""
+    known = {name for name, value in (_SIZES | SETTINGS[family]).items() if value}
+    sizes = {name: value for name, value in (sizes | {"output_router_logits": False}).items() if name in known}
+    model = random_model(family, scale, **sizes | changes)
+    return with_soft_scores(model) if family.startswith("gemma4") else model
+
+
+def with_soft_scores(gemma4):
+    """Nothing else scales its scores, and sharp ones magnify every rounding."""
+    for layer in gemma4.model.layers:
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
+    return gemma4
+
+
+def every_expert(family):
+    """Settings under which no rounding sends a token to another expert, which would swamp all other errors."""
+    choices = {"n_routed_experts": 4, "num_experts_per_tok": 4, "top_k_experts": 4, "n_group": 1, "topk_group": 1}
+    return {name: value for name, value in choices.items() if name in SETTINGS[family]}
+
+
 def stored_buffers(model):
     stored = model.state_dict()
     return {name: buffer for name, buffer in model.named_buffers() if name in stored}
@@ -223,13 +244,17 @@ def batch(rows=4, length=LENGTH):
 
 
 def expected(model, ids, labels, **arrays):
-    model.zero_grad()
     tensors = {name: torch.tensor(array) for name, array in {"input_ids": ids, "labels": labels, **arrays}.items()}
     output = model(**tensors, use_cache=False)
-    output.loss.backward()
+    return output.loss.item(), gradients_of(model, output.loss), output.logits.detach().float().numpy()
+
+
+def gradients_of(model, loss):
+    model.zero_grad()
+    loss.backward()
     gradients = {name: parameter.grad.float().numpy() for name, parameter in model.named_parameters()}
     gradients |= {name: np.zeros(buffer.shape) for name, buffer in stored_buffers(model).items()}
-    return output.loss.item(), with_our_names(gradients, model.config), output.logits.detach().float().numpy()
+    return with_our_names(gradients, model.config)
 
 
 def with_our_names(arrays, config):

@@ -1,7 +1,6 @@
-"""DeepSeek V3, GLM and Ministral 3 with the decoder's options, and their checkpoints as they are published."""
+"""DeepSeek V3, GLM and Ministral 3 in their own parts, and their checkpoints as they are published."""
 
 import dataclasses
-import itertools
 import json
 import shutil
 
@@ -16,10 +15,8 @@ import flax_modules as fm
 from flax_modules import Decoder
 from flax_modules.decoder import config_json
 from tests.decoder import families
-from tests.decoder.families import assert_agrees, edit_config, edit_tensors, expected, logits
+from tests.decoder.families import edit_config, edit_tensors, logits
 from tests.decoder.test_multimodal import tensors
-from tests.decoder.test_packing import SEGMENTS, apart, loss_and_gradients
-from tests.lora.test_peft_folders import in_peft, train_in_peft
 from tests.modules.meshes import on_mesh
 from tests.support import kernels
 from tests.support.accuracy import relative_error
@@ -28,25 +25,10 @@ pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem, pytest.mark.filterwarnings
 
 LATENT = "deepseek_v3", "glm4_moe_lite"
 KIN = *LATENT, "glm4_moe", "ministral3"
-MESHES = {
-    "model, context, expert": ("explicit", {"remat": True}),
-    "fsdp, context, model": ("auto", {"scan_layers": True}),
-    "data, fsdp, model": ("explicit", {"tiled_mlp": True}),
-}
 
 
 def our_logits(model):
     return jax.jit(Decoder.__call__)(model, families.batch()[0])
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("family", "axes"), list(itertools.product(KIN, MESHES)))
-def test_packed_rows_on_a_mesh(family, axes, saved, caplog):
-    (reference, folder), (kind, options), (ids, labels) = saved(family), MESHES[axes], families.batch()
-    with on_mesh((2, 2, 2), kind, tuple(axes.split(", "))):
-        ours = loss_and_gradients(Decoder.from_pretrained(folder, **options), ids, labels, segment_ids=SEGMENTS)
-    assert_agrees(ours, apart(reference, ids, labels, SEGMENTS))
-    assert "gathers" not in caplog.text
 
 
 @pytest.mark.exhaustive
@@ -60,36 +42,6 @@ def test_packed_rows_on_a_mesh(family, axes, saved, caplog):
 def test_the_scale_of_the_scores_matters_to_these_weights(family, change, saved):
     rope = families.SETTINGS[family]["rope_parameters"] | change
     assert relative_error(logits(families.random_model(family, rope_parameters=rope)), logits(saved(family)[0])) > 0.05
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("with_experts", [False, True])
-@pytest.mark.parametrize("family", KIN)
-def test_we_load_pefts_adapter(family, with_experts, saved, tmp_path):
-    """Unless the layers are named in full, PEFT adapts the routed experts too."""
-    reference, base = saved(family)
-    names = [name for name, _ in reference.named_modules() if "_proj" in name]
-    targets = sorted({name.rpartition(".")[2] for name in names}) if with_experts else names
-    theirs = train_in_peft(base, tmp_path / "theirs", target_modules=targets)
-    model = Decoder.from_pretrained(base, scan_layers=True)
-    fm.load_lora(model, tmp_path / "theirs")
-    assert relative_error(our_logits(model), theirs) < 1e-5
-    fm.save_lora(model, tmp_path / "ours")
-    assert relative_error(in_peft(base, tmp_path / "ours"), theirs) < 1e-5
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("family", KIN)
-def test_peft_loads_our_adapter(family, saved, tmp_path):
-    with on_mesh((2, 2), names=("fsdp", "model")):
-        model = Decoder.from_pretrained(base := saved(family)[1], lora_rank=2)
-        fm.load_lora(model, {name: each._replace(b=each.b + 0.1) for name, each in fm.export_lora(model).items()})
-        ours = our_logits(model)
-        fm.save_lora(model, tmp_path / "adapter")
-        fm.merge_lora(model)
-    model.save_pretrained(tmp_path / "merged")
-    assert relative_error(ours, logits(families.load_in_transformers(tmp_path / "merged"))) < 1e-5
-    assert relative_error(ours, in_peft(base, tmp_path / "adapter")) < 1e-5
 
 
 @pytest.mark.exhaustive
@@ -107,20 +59,6 @@ def test_fp8_reaches_every_projection_of_latent_attention(query_rank):
 
     errors = jax.tree.map(relative_error, gradients("always"), gradients(False))
     assert all(0.01 < error < 0.2 for error in errors.values()), errors
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("family", KIN)
-def test_fp8_on_a_mesh_stays_near_transformers(family, tmp_path):
-    """A token that rounding sends to another expert would swamp the error, so the bias decides the routing."""
-    for bias in families.stored_buffers(reference := families.random_model(family, scale=0.1)).values():
-        bias *= 1000
-    reference.save_pretrained(tmp_path)
-    with on_mesh((2, 2), names=("fsdp", "model")):
-        model = Decoder.from_pretrained(tmp_path, fp8="always")
-        gradients = loss_and_gradients(model, *families.batch())[1].export_weights()
-    theirs, name = expected(reference, *families.batch())[1], "model.embed_tokens.weight"
-    assert 1e-3 < relative_error(gradients[name], theirs[name]) < 0.1
 
 
 @pytest.mark.exhaustive

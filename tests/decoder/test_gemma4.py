@@ -66,18 +66,14 @@ def variant(tmp_path_factory):
     @functools.cache
     def save(name):
         family, changes = VARIANTS[name]
-        model, folder = with_soft_scores(families.random_model(family, **changes)), tmp_path_factory.mktemp("gemma4")
+        model, folder = (
+            families.with_soft_scores(families.random_model(family, **changes)),
+            tmp_path_factory.mktemp("gemma4"),
+        )
         model.save_pretrained(folder)
         return model, folder
 
     return save
-
-
-def with_soft_scores(model):
-    """Nothing else scales the scores, and sharp ones magnify every rounding."""
-    for layer in model.model.layers:
-        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
-    return model
 
 
 def read(**entries):
@@ -181,30 +177,11 @@ def test_packed_documents_stay_apart_under_a_mask_of_ones(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_every_loss_and_the_routers_statistics(variant):
-    (ids, labels), names = families.batch(), ("short", "untied")
-    student, teacher = (Decoder.from_pretrained(variant(name)[1]) for name in names)
-    ours, theirs = (jax.nn.log_softmax(families.logits(variant(name)[0])[:, :-1]) for name in names)
-
-    @jax.jit
-    def losses(student, teacher):
-        tokens, routing = student.token_statistics(ids, return_router_statistics=True)
-        policy = student.grpo_loss(
-            ids, labels, np.ones(4), old_log_probs=student.token_statistics(ids, labels)[0] + 0.1
-        )
-        return tokens.entropy, routing, student.distillation_loss(teacher, ids), policy
-
-    entropy, routing, divergence, policy = losses(student, teacher)
-    assert relative_error(entropy[:, :-1], -(np.exp(ours) * ours).sum(-1)) < 1e-5
-    assert float(divergence) == pytest.approx(float((np.exp(theirs) * (theirs - ours)).sum(-1).mean()), rel=1e-4)
-    assert float(policy) == pytest.approx(-np.exp(-0.1), rel=1e-5)
-    assert routing.load.shape == (2, 4)
-
-
-@pytest.mark.exhaustive
 def test_bfloat16_is_as_accurate_as_transformers_and_fp8_is_near(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "global_head_dim": 32}
-    (reference := with_soft_scores(families.random_model(TEXT, scale=0.05, **sizes, **DENSE))).save_pretrained(tmp_path)
+    (reference := families.with_soft_scores(families.random_model(TEXT, scale=0.05, **sizes, **DENSE))).save_pretrained(
+        tmp_path
+    )
     exact, rounded = expected(reference, *families.batch()), expected(reference.bfloat16(), *families.batch())
 
     def error(gradients):
@@ -219,6 +196,12 @@ def test_bfloat16_is_as_accurate_as_transformers_and_fp8_is_near(tmp_path):
     assert error(plain.export_weights()) < 2 * error(rounded[1])
     # E4M3 has four bits fewer than bfloat16.
     assert error(plain.export_weights()) < error(fp8.export_weights()) < 2**4 * error(rounded[1])
+
+
+def test_the_routers_statistics_cover_every_layer(variant):
+    model = Decoder.from_pretrained(variant("short")[1])
+    _, routing = jax.eval_shape(lambda: model.loss(*families.batch(), return_router_statistics=True))
+    assert routing.load.shape == (2, 4)
 
 
 @pytest.mark.exhaustive
@@ -398,21 +381,6 @@ def test_adapters_on_the_experts_travel_too(has_towers, variant, tmp_path):
     assert relative_error(our_logits(model), theirs) < 1e-5
     fm.save_lora(model, tmp_path / "ours")
     assert relative_error(in_peft(base, tmp_path / "ours"), theirs) < 1e-5
-
-
-@pytest.mark.exhaustive
-def test_the_adapters_gradients_are_pefts(variant, tmp_path):
-    base, (ids, labels) = variant("all")[1], families.batch()
-    train_in_peft(base, tmp_path, target_modules="all-linear")
-    theirs = peft.PeftModel.from_pretrained(families.load_in_transformers(base), tmp_path, is_trainable=True)
-    theirs(input_ids=torch.tensor(ids), labels=torch.tensor(labels)).loss.backward()
-    with on_mesh((2, 2), names=("fsdp", "model")):
-        fm.load_lora(model := Decoder.from_pretrained(base, remat=True), tmp_path)
-        ours = fm.export_lora(loss_and_gradients(model, ids, labels)[1])
-    for name, (a, b, _) in ours.items():
-        layer = theirs.base_model.model.get_submodule(name)
-        assert relative_error(a, layer.lora_A.default.weight.grad) < 1e-4, name
-        assert relative_error(b, layer.lora_B.default.weight.grad) < 1e-4, name
 
 
 def save_with_towers(text_model, folder):

@@ -5,7 +5,6 @@ import json
 import shutil
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import peft
 import pytest
@@ -85,21 +84,6 @@ def test_padding_at_either_end_and_holes_in_the_mask(saved):
         arrays = {"input_ids": row[kept], "position_ids": np.flatnonzero(kept), "attention_mask": kept[kept]}
         alone = reference(**{name: torch.tensor(array[None]) for name, array in arrays.items()}).logits[0]
         assert relative_error(ours[kept], alone.detach().numpy()) < 1e-5
-
-
-@on_cpu
-@pytest.mark.exhaustive
-def test_the_other_losses_follow_transformers_logits(saved):
-    ids = families.batch()[0]
-    student, teacher = (Decoder.from_pretrained(saved(family)[1]) for family in (DENSE, NEXT))
-    ours, theirs = (jax.nn.log_softmax(families.logits(saved(family)[0])[:, :-1]) for family in (DENSE, NEXT))
-    log_probs = np.take_along_axis(ours, ids[:, 1:, None], axis=-1)[..., 0]
-    assert relative_error(jax.jit(Decoder.token_statistics)(student, ids).log_prob[:, :-1], log_probs) < 1e-5
-    divergence = jax.jit(Decoder.distillation_loss)(student, teacher, ids)
-    assert float(divergence) == pytest.approx(float((np.exp(theirs) * (theirs - ours)).sum(-1).mean()), rel=1e-4)
-    # On policy, with equal lengths and advantages of 1, it has the cross-entropy's gradient.
-    gradients = jax.jit(jax.grad(lambda model: model.grpo_loss(ids, ids, np.ones(len(ids)))))(student)
-    assert_agrees((0, gradients), (0, expected(saved(DENSE)[0], ids, ids)[1], None))
 
 
 @on_cpu
@@ -302,24 +286,3 @@ def test_settings_that_are_refused(changes, message, saved, tmp_path):
 def test_other_families_refuse_linear_attention(saved):
     with pytest.raises(ValueError, match=r"layer_types\[0\]='linear_attention'"):
         dataclasses.replace(Decoder.from_pretrained(saved("qwen3")[1]).config, layer_types=["linear_attention"] * 2)
-
-
-@pytest.mark.parametrize(
-    "where",
-    [pytest.param("gpu", marks=pytest.mark.gpu), pytest.param("interpreter", marks=[on_cpu, pytest.mark.exhaustive])],
-)
-def test_bfloat16_on_the_kernels_is_as_accurate_as_transformers(where, tmp_path, choices, request):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
-    sizes |= {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-    reference = families.random_model(DENSE, scale=0.08, **sizes)
-    reference.save_pretrained(tmp_path)
-    segments = runs([(0, 5), (1, 2), (2, 9), (3, 100), (-1, 15)], [(-1, 3), (0, 128)])
-    ids, labels = families.batch(*segments.shape)
-    implementation = request.getfixturevalue("mosaic") if where == "interpreter" else None
-    model = Decoder.from_pretrained(tmp_path, dtype=jnp.bfloat16, implementation=implementation)
-    _, gradients = loss_and_gradients(model, ids, labels, segment_ids=segments)
-    exact, rounded = (apart(cast(), ids, labels, segments)[1] for cast in (reference.float, reference.bfloat16))
-    for name, ours in gradients.export_weights().items():
-        assert relative_error(ours, exact[name]) < 2 * relative_error(rounded[name], exact[name]), name
-    ops = "gated_delta_rule", "causal_conv1d", "gated_rms_norm", "dot_product_attention"
-    assert {choice for choice in choices() if choice[0] in ops} == {(op, "mosaic") for op in ops}

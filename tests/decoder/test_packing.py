@@ -125,23 +125,6 @@ def test_rope_that_follows_the_length_follows_each_documents_own(family, changes
         assert relative_error(ours[place], alone) < 1e-5, place
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
-def test_bfloat16_on_the_kernels_is_as_accurate_as_transformers(family, tmp_path, choices):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "sliding_window": 40}
-    reference = families.random_model(family, scale=0.08, **sizes)
-    reference.save_pretrained(tmp_path)
-    segments = runs([(0, 70), (1, 1), (2, 130), (-1, 58)], [(-1, 130), (0, 129)], [(0, 128), (1, 131)], [(0, 259)])
-    ids, labels = families.batch(length=259)
-    with on_mesh((1, 1, 1), names=AXES):
-        model = Decoder.from_pretrained(tmp_path, dtype=jnp.bfloat16)
-        _, gradients = loss_and_gradients(model, ids, labels, segment_ids=segments)
-    exact, rounded = (apart(cast(), ids, labels, segments)[1] for cast in (reference.float, reference.bfloat16))
-    for name, ours in gradients.export_weights().items():
-        assert relative_error(ours, exact[name]) < 2 * relative_error(rounded[name], exact[name]), name
-    assert {choice for op, choice in choices() if op == "dot_product_attention"} == {"mosaic"}
-
-
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("arrays", "positions", "segments", "scored"),

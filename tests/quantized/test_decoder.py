@@ -12,7 +12,7 @@ from flax import nnx
 import flax_modules as fm
 from tests.decoder import families
 from tests.modules.meshes import on_mesh
-from tests.quantized.support import rounded, trained, with_rounded_weights, worst_error
+from tests.quantized.support import rounded, trained
 from tests.support.accuracy import relative_error
 from tests.support.sweeps import slow
 
@@ -65,17 +65,6 @@ def test_loss_and_adapters_follow_peft_on_the_rounded_base(llama, quantize, shap
         layer = theirs.base_model.model.get_submodule(name)
         assert relative_error(a, layer.lora_A["default"].weight.grad) < 1e-4
         assert relative_error(b, layer.lora_B["default"].weight.grad) < 1e-4
-
-
-@pytest.mark.parametrize("family", families.SETTINGS)
-@pytest.mark.exhaustive
-def test_every_family_rounds_its_blocks_matrices_alone(family, tmp_path):
-    families.random_model(family).save_pretrained(tmp_path)
-    model, plain = (fm.Decoder.from_pretrained(tmp_path, quantize=each, lora_rank=2) for each in ("fp8", None))
-    scaled = [name for name in model.export_weights() if name.endswith("weight_scale")]
-    assert all(name.startswith("model.layers.") and "router" not in name for name in scaled)
-    plain = with_rounded_weights(plain, model, "fp8")
-    assert worst_error(loss_and_gradients(trained(model)), loss_and_gradients(trained(plain))) < 1e-4
 
 
 def test_rounded_weights_are_never_passed_off_as_the_originals(llama, tmp_path):
