@@ -159,8 +159,12 @@ def _cell(record: Record, label: str) -> str:
     contenders = record["contenders"]
     if (entry := contenders.get(label)) is None:
         return ""
+    if entry["status"] == "differs":
+        return f"{_milliseconds(entry['ms'])}<br>results differ" + (
+            f" by {entry['error']:.2g}" if entry.get("error") else ""
+        )
     if entry["status"] != "ok":
-        return entry["status"].replace("differs", "results differ")
+        return entry["status"]
     if _has_floor(record):
         text = f"{entry['over_floor']:.2f}{_TIMES}"
     elif label != OURS and _REPEATED & set(contenders) and _is_ok(record, OURS):

@@ -49,5 +49,6 @@ def gated_delta_rule(
     tokens = tuple(
         each.swapaxes(0, 1) for each in (per_value_head(query), per_value_head(key), value, log_decay, beta, ids)
     )
-    (state, _), output = lax.scan(one_token, (first, jnp.full(batch, -1, jnp.int32)), tokens)
+    # Differentiated, it then keeps one state a token, not five.
+    (state, _), output = lax.scan(jax.checkpoint(one_token), (first, jnp.full(batch, -1, jnp.int32)), tokens)
     return output.swapaxes(0, 1), state

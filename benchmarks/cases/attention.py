@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import pallas_kernels as pk
 from benchmarks import documents
@@ -83,10 +82,10 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         _KERNEL: ours(deterministic=True),
         _XLA_PATH: ours(implementation="xla"),
     }
-    if layer.value_size or layer.head_size > 256:
-        # JAX offers cuDNN neither.
-        contenders |= {} if layer.packed else {"PyTorch's SDPA": Torch(_sdpa)}
-    elif goals and not layer.softcap and jax.default_backend() == "gpu":
+    # jax.nn offers cuDNN no packing and no softcap, and one head size of up to 256.
+    if not layer.packed and (layer.value_size or layer.head_size > 256):
+        contenders["PyTorch's SDPA"] = Torch(_sdpa)
+    elif not layer.packed and not layer.softcap and jax.default_backend() == "gpu":
         contenders[_CUDNN] = Jax(forward_backward(functools.partial(_cudnn, layer), _QKV))
     if goals and (layer.packed or layer.window):
         contenders["`flex_attention`"] = Torch(functools.partial(_flex_attention, layer))
@@ -106,17 +105,8 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
     )
 
 
-def _cudnn(layer: _Layer, q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Array:
-    if not layer.packed:
-        return jax.nn.dot_product_attention(q, k, v, **layer.masks, implementation="cudnn")
-    # Packing is cuDNN's best here, but JAX offers it only privately.
-    from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
-
-    lengths = np.tile(np.bincount(documents.segment_ids(layer.length)), (layer.batch, 1))
-    offsets = np.pad(lengths.cumsum(1), ((0, 0), (1, 0)))
-    spans = dict.fromkeys(("q_seqlen", "kv_seqlen"), lengths) | dict.fromkeys(("q_offsets", "kv_offsets"), offsets)
-    packing: dict[str, Any] = {name: jnp.asarray(values, jnp.int32) for name, values in spans.items()}
-    return dot_product_attention(q, k, v, **packing, scale=layer.head_size**-0.5, mask_type=MaskType.PADDING_CAUSAL)
+def _cudnn(layer: _Layer, q: jax.Array, k: jax.Array, v: jax.Array, _: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, **layer.masks, implementation="cudnn")
 
 
 def _sdpa() -> Callable[..., Any]:

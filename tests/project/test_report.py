@@ -23,7 +23,7 @@ RECORD = {
     "contenders": {
         "plain XLA": entry(11, 900),
         "ours": entry(12, 50, implementations=["op: xla"]),
-        "Liger": entry(5, 1, "differs"),
+        "Liger": entry(5, 1, "differs") | {"error": 0.137},
         "torch.compile": {"status": "out of memory", "message": ""},
     },
     "environment": {"device": "Card", "date": "2000-01-01", "versions": {"jax": "1"}},
@@ -34,7 +34,8 @@ def test_a_table_shows_losses_and_failures_but_no_targets():
     assert report.table([RECORD]).replace(TIMES, "x").splitlines() == [
         "| Case | Floor | ours | plain XLA | Liger | torch.compile |",
         "|---|---|---|---|---|---|",
-        r"| a\|b \1 $: 8 x 8 | 10.0 ms | 1.20x<br>50 MiB | **1.10x**<br>900 MiB | results differ | out of memory |",
+        r"| a\|b \1 $: 8 x 8 | 10.0 ms | 1.20x<br>50 MiB | **1.10x**<br>900 MiB "
+        "| 5.00 ms<br>results differ by 0.14 | out of memory |",
     ]
 
 
