@@ -37,6 +37,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if not options.smoke and jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU. Pass --smoke to try the cases at small sizes on this machine.")
+    if large := [key for key, case in selected.items() if case.fills_the_card and options.peers and not options.smoke]:
+        print(f"Leaving out what needs the whole card; run it with --no-peers: {' '.join(large)}")
+        selected = {key: case for key, case in selected.items() if key not in large}
     print(f"Compiling {len(selected)} cases for {jax.devices()[0].device_kind}", flush=True)
     rehearsals = ThreadPoolExecutor(options.jobs) if options.jobs > 0 and options.peers else None
     if rehearsals:

@@ -23,6 +23,7 @@ class Jax:
       scale: Multiplies the measured time, for a floor that runs a known fraction of the work.
       checked: Whether `fn` computes what the reference does. Floors are never checked.
       compiler_options: XLA's, for this function alone.
+      updates: `fn` returns so many of its first arguments before its results. They are donated, and used again.
     """
 
     fn: Callable[..., Any]
@@ -30,6 +31,7 @@ class Jax:
     scale: float = 1.0
     checked: bool = True
     compiler_options: dict[str, Any] | None = None
+    updates: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,7 @@ class Case:
       rivals: Contenders so close to "ours" that they need windows as long as those of a target.
       held: Whether to time each contender beside held SMs too.
       target_held: The most that "ours" should slow down beside 4 and beside 16 of them.
+      fills_the_card: Whether JAX needs PyTorch's share of the memory too, so that the case runs only without peers.
       headline: Whether the case belongs in the plot of ops.
     """
 
@@ -103,6 +106,7 @@ class Case:
     rivals: tuple[str, ...] = ()
     held: bool = False
     target_held: tuple[float, float] | None = None
+    fills_the_card: bool = False
     headline: bool = False
 
 

@@ -24,11 +24,11 @@ _BUSY_SHARE = 0.8
 class Program:
     """A function that is lowered now, from shapes alone, and compiled in the background."""
 
-    def __init__(self, fn: Callable[..., Any], shapes: Sequence[Any], pool: Executor, options: Any = None) -> None:
+    def __init__(self, fn: Callable[..., Any], shapes: Sequence[Any], pool: Executor, **jit_options: Any) -> None:
         start = time.perf_counter()
         with recorded_choices() as self.choices:
             # A new function object, since a cached trace would record no choices.
-            lowered = jax.jit(functools.partial(fn), compiler_options=options).lower(*shapes)
+            lowered = jax.jit(functools.partial(fn), **jit_options).lower(*shapes)
         self.seconds = time.perf_counter() - start
         self.output_shapes = jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
         self.compiled: Future[jax.stages.Compiled] = pool.submit(self._compile, lowered)
@@ -48,10 +48,20 @@ class JaxRunner:
         self.scale, self.checked = contender.scale, contender.checked
         self._arrange = Program(contender.arrange, shapes, pool) if contender.arrange else None
         arranged = self._arrange.output_shapes if self._arrange else shapes
-        self.program = Program(contender.fn, arranged, pool, contender.compiler_options)
+        self._updates, options = contender.updates, contender.compiler_options
+        self.program = Program(
+            contender.fn, arranged, pool, compiler_options=options, donate_argnums=range(self._updates)
+        )
 
     def bind(self, inputs: Sequence[Any]) -> Callable[[], Any]:
-        return functools.partial(self.program.compiled.result(), *(self._arrange(*inputs) if self._arrange else inputs))
+        compiled, arguments = self.program.compiled.result(), list(self._arrange(*inputs) if self._arrange else inputs)
+
+        def updating() -> Any:
+            outputs = compiled(*arguments)
+            arguments[: self._updates] = outputs[: self._updates]
+            return outputs[self._updates :]
+
+        return updating if self._updates else functools.partial(compiled, *arguments)
 
     def wait(self, outputs: Any) -> None:
         jax.block_until_ready(outputs)

@@ -7,30 +7,53 @@ from typing import Any
 import jax
 
 from benchmarks.case import OURS, Case, Jax, Torch
-from benchmarks.model import peers, steps
+from benchmarks.model import peers, quantized, steps, training
 from flax_modules import Decoder, DecoderConfig
+from flax_modules.decoder.stack import Remat
 
 _PLAIN = "plain JAX"
 _LIGER, COMPILED = "transformers with Liger", "transformers, compiled"
+_KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("attention")
 
 
 def cases(small: bool) -> list[Case]:
-    def case(name: str, title: str, config: DecoderConfig, batch: int, length: int, **settings: Any) -> Case:
-        return step_case(
-            name, title, *((steps.shrunk(config), 2, 16) if small else (config, batch, length)), **settings
-        )
+    return [*_llama_1b(small), *_other_models(small), *_adapters(small)]
 
-    dense = case("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096)
-    goals: dict[str, Any] = {"floor": _PLAIN, "reference": _PLAIN, "target": 1 / 1.08, "target_scratch_mib": 16500}
-    llama = steps.shrunk(steps.LLAMA_1B) if small else steps.LLAMA_1B
+
+def _llama_1b(small: bool) -> list[Case]:
+    title, (llama, *tokens) = "Llama 3.2 1B", _sized(small, steps.LLAMA_1B, 4, 4096)
+    dense = step_case("llama-1b", title, llama, *tokens)
+    goals: dict[str, Any] = {"floor": _PLAIN, "reference": _PLAIN, "target": 1 / 1.08, **_within(222, 15512)}
     others: dict[str, Jax | Torch] = {
         "ours, tiled MLP": Jax(steps.ours(llama, tiled_mlp=True)),
         _PLAIN: Jax(steps.plain_jax(llama)),
         _LIGER: Torch(functools.partial(peers.with_liger, llama), arrange=peers.in_torch_order),
     }
-    packed: dict[str, Any] = {"packed": True, "target_ms": 220, "target_scratch_mib": 15600}
+    packed = step_case("llama-1b-packed", f"{title}, packed", *_sized(small, steps.LLAMA_1B, 2, 8192), packed=True)
+
+    def with_adamw(name: str, label: str, microbatches: int, **goals: Any) -> Case:
+        """Alone, since a second set of float32 weights and moments would not fit beside ours."""
+        case = step_case(name, f"{title}, {label}", llama, max(tokens[0], microbatches), tokens[1], **goals)
+        ours = {OURS: training.with_adamw(llama, microbatches)}
+        return dataclasses.replace(case, contenders=ours, reference=training.first_loss(llama), tolerance=1e-3)
+
+    # Full remat takes 3226 MiB, and attention's residuals 1056.
+    remat: dict[str, Any] = {"remat": _KEEP_ATTENTION, **_within(265, 3226 + 1056)}
+    return [
+        dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
+        dataclasses.replace(packed, reference=_in_float32(llama, packed=True), target_ms=220, target_scratch_mib=15600),
+        _in_a_loop(dense, llama),
+        step_case("llama-1b-remat", f"{title}, remat that keeps attention", llama, *tokens, **remat),
+        with_adamw("llama-1b-adamw", "AdamW", 1, **_within(238, 18355)),
+        with_adamw("llama-1b-microbatches", "AdamW over four microbatches", 4, **_within(250, 11449)),
+    ]
+
+
+def _other_models(small: bool) -> list[Case]:
+    def case(name: str, title: str, config: DecoderConfig, batch: int, length: int, **settings: Any) -> Case:
+        return step_case(name, title, *_sized(small, config, batch, length), **settings)
+
     experts = case("qwen3-moe", "Eight layers of Qwen3 30B-A3B", steps.QWEN3_30B_EIGHT_LAYERS, 4, 4096)
-    lora = case("llama-8b-lora", "Llama 3 8B, LoRA and remat", steps.LLAMA_8B, 1, 8192, lora_rank=16, remat=True)
     hybrid = case("qwen3.5-packed", "Qwen3.5 0.8B, packed", steps.QWEN35_08B, 2, 8192, packed=True)
     qwen35 = steps.shrunk(steps.QWEN35_08B) if small else steps.QWEN35_08B
     on_xla = {"ours, XLA path": Jax(steps.ours(qwen35, packed=True, implementation="xla"))}
@@ -39,22 +62,52 @@ def cases(small: bool) -> list[Case]:
     glm = case("glm-flash", "Six layers of GLM-4.7-Flash", steps.GLM_FLASH_SIX_LAYERS, 2, 8192, target=1 / 1.2)
     below_the_peer: dict[str, Any] = {"floor": COMPILED, "target_scratch_over_floor": 1.0}
     return [
-        dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
-        dataclasses.replace(
-            case("llama-1b-packed", "Llama 3.2 1B, packed", steps.LLAMA_1B, 2, 8192, **packed),
-            reference=_in_float32(llama, packed=True),
-        ),
+        case("smollm2-135m", "SmolLM2 135M", steps.SMOLLM2_135M, 16, 2048, **_within(81, 12522)),
+        case("qwen3-0.6b", "Qwen3 0.6B", steps.QWEN3_06B, 8, 2048, **_within(128, 18022)),
         case("gemma2-2b", "Gemma 2 2B", steps.GEMMA2_2B, 1, 8192, target_ms=320, target_scratch_mib=15000),
         dataclasses.replace(hybrid, contenders={**hybrid.contenders, **on_xla}, floor=COMPILED, target=1 / 1.3),
         # Through 35 random layers, a sound bfloat16 step drifts about 0.09 from the exact one.
         dataclasses.replace(gemma4, tolerance=0.2, **below_the_peer),
+        # In transformers, rounding sends some tokens to other experts.
         dataclasses.replace(glm, sample=loss_and_last_norm, **below_the_peer),
-        _in_a_loop(dense, llama),
-        # transformers routes by bfloat16 logits, so some tokens reach other experts there.
-        dataclasses.replace(experts, sample=loss_and_last_norm),
-        # Through 32 random layers, two sound bfloat16 steps drift apart by about 0.2.
-        dataclasses.replace(lora, tolerance=0.35),
+        dataclasses.replace(experts, sample=loss_and_last_norm, **_within(168, 6799)),
     ]
+
+
+def _adapters(small: bool) -> list[Case]:
+    (llama, *tokens), lora = _sized(small, steps.LLAMA_8B, 1, 8192), dict[str, Any](lora_rank=16, remat=True)
+    plain = step_case("llama-8b-lora", "Llama 3 8B, LoRA and remat", llama, *tokens, **lora)
+    step = steps.ours(llama, lora_rank=16, quantize="fp8", fp8=True, remat=_KEEP_ATTENTION)
+    in_fp8 = dataclasses.replace(
+        plain,
+        name="llama-8b-lora-fp8",
+        title="Llama 3 8B, LoRA on an FP8 base, `fp8=True`, attention kept",
+        contenders={**plain.contenders, OURS: Jax(step, arrange=functools.partial(quantized.in_fp8, llama))},
+        # Through 32 random layers, FP8's gradients have little in common with bfloat16's.
+        sample=lambda leaves: leaves[:1],
+        tolerance=1e-2,
+        # Full remat takes 3413 MiB, and attention's residuals 2080.
+        **_within(500, 3413 + 2080),
+    )
+    large = _sized(small, steps.LLAMA_70B, 1, 8192)
+    in_nvfp4 = dataclasses.replace(
+        step_case("llama-70b-lora-nvfp4", "Llama 3 70B, LoRA on an NVFP4 base, remat", *large, **lora),
+        inputs=functools.partial(quantized.nvfp4_inputs, *large, **lora),
+        contenders={OURS: Jax(quantized.adapters_step)},
+        sample=None,
+        fills_the_card=True,
+    )
+    # Through 32 random layers, two sound bfloat16 steps drift apart by about 0.2.
+    return [dataclasses.replace(plain, tolerance=0.35), in_fp8, in_nvfp4]
+
+
+def _sized(small: bool, config: DecoderConfig, batch: int, length: int) -> tuple[DecoderConfig, int, int]:
+    return (steps.shrunk(config), 2, 16) if small else (config, batch, length)
+
+
+def _within(ms: float, whole_mib: int) -> dict[str, Any]:
+    """The scratch may be anything that rounds to `whole_mib`."""
+    return {"target_ms": ms, "target_scratch_mib": whole_mib + 0.5}
 
 
 def first_rows(leaves: list[jax.Array]) -> list[jax.Array]:
@@ -79,6 +132,8 @@ def _in_a_loop(dense: Case, config: DecoderConfig) -> Case:
         title=f"{dense.title}, `scan_layers=True`",
         contenders={OURS: looped, "ours, unrolled": dense.contenders[OURS]},
         reference="ours, unrolled",
+        floor="ours, unrolled",
+        target=1.04,
         # The loss and the gradients before and after the layers, which have one shape in both.
         sample=lambda leaves: [leaves[0], leaves[1][:256], leaves[-1]],
     )
@@ -93,11 +148,11 @@ def step_case(
     *,
     packed: bool = False,
     lora_rank: int | None = None,
-    remat: bool = False,
+    remat: Remat = False,
     borrows: bool = False,
     **goals: Any,
 ) -> Case:
-    options: dict[str, Any] = {"packed": packed, "lora_rank": lora_rank, "remat": remat}
+    options: dict[str, Any] = {"packed": packed, "lora_rank": lora_rank, "remat": bool(remat)}
     peer = Torch(
         functools.partial(peers.compiled, config, **options),
         arrange=peers.in_torch_order,
@@ -111,7 +166,7 @@ def step_case(
         inputs=functools.partial(steps.inputs, config, batch, length, lora_rank=lora_rank),
         jit_inputs=False,
         floor=None,
-        contenders={OURS: Jax(steps.ours(config, **options)), COMPILED: peer},
+        contenders={OURS: Jax(steps.ours(config, **options | {"remat": remat})), COMPILED: peer},
         # Where plain JAX has no step that fits, the check is that transformers agrees with us.
         reference=OURS,
         sample=first_rows,

@@ -55,6 +55,32 @@ LLAMA_8B_EIGHT_LAYERS = dataclasses.replace(
     LLAMA_1B, hidden_size=4096, intermediate_size=14336, num_hidden_layers=8, tie_word_embeddings=False
 )
 LLAMA_8B = dataclasses.replace(LLAMA_8B_EIGHT_LAYERS, num_hidden_layers=32)
+LLAMA_70B = dataclasses.replace(
+    LLAMA_8B, hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64
+)
+SMOLLM2_135M = DecoderConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    rms_norm_eps=1e-5,
+    rope_theta=1e5,
+    tie_word_embeddings=True,
+)
+QWEN3_06B = DecoderConfig(
+    model_type="qwen3",
+    vocab_size=151936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    rope_theta=1e6,
+    tie_word_embeddings=True,
+)
 QWEN3_30B_EIGHT_LAYERS = DecoderConfig(
     model_type="qwen3_moe",
     vocab_size=151936,
@@ -186,11 +212,7 @@ def ours(config: DecoderConfig, *, packed: bool = False, lora_rank: int | None =
         return ".lora_" in name if lora_rank else not name.endswith(_BUFFERS)
 
     def loss(trained: Weights, frozen: Weights, ids: jax.Array) -> jax.Array:
-        abstract, weights = _abstract(config, **options), trained | frozen
-        model = jax.tree.unflatten(jax.tree.structure(abstract), [weights[name] for name in _by_name(abstract)])
-        for name, factor in _add_adapters(model, lora_rank).items() if lora_rank else ():
-            factor.set_value(weights[name])
-        return model.loss(ids, **_packing(ids) if packed else {})
+        return decoder(config, trained | frozen, lora_rank, **options).loss(ids, **_packing(ids) if packed else {})
 
     def step(weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[jax.Array, Weights]:
         weights = weights | {EMBEDDING: padded}
@@ -198,6 +220,18 @@ def ours(config: DecoderConfig, *, packed: bool = False, lora_rank: int | None =
         return jax.value_and_grad(loss)({name: weights[name] for name in weights.keys() - frozen}, frozen, ids)
 
     return step
+
+
+def decoder(config: DecoderConfig, weights: Weights, lora_rank: int | None = None, **options: Any) -> Decoder:
+    empty = abstract(config, **options)
+    model = jax.tree.unflatten(jax.tree.structure(empty), [weights[name] for name in _by_name(empty)])
+    for name, factor in _add_adapters(model, lora_rank).items() if lora_rank else ():
+        factor.set_value(weights[name])
+    return model
+
+
+def abstract(config: DecoderConfig, param_dtype: Any = jnp.bfloat16, **options: Any) -> Decoder:
+    return nnx.eval_shape(lambda: Decoder(config, param_dtype=param_dtype, rngs=nnx.Rngs(0), **options))
 
 
 def as_one_loop(config: DecoderConfig, weights: Weights, padded: jax.Array, ids: jax.Array) -> tuple[Any, jax.Array]:
@@ -208,8 +242,8 @@ def as_one_loop(config: DecoderConfig, weights: Weights, padded: jax.Array, ids:
             return padded if name == EMBEDDING else weights[name]
         return jnp.stack([weights[name.replace(".0.", f".{index}.")] for index in range(config.num_hidden_layers)])
 
-    abstract = _abstract(config, scan_layers=True)
-    return jax.tree.unflatten(jax.tree.structure(abstract), map(leaf, _by_name(abstract))), ids
+    empty = abstract(config, scan_layers=True)
+    return jax.tree.unflatten(jax.tree.structure(empty), map(leaf, _by_name(empty))), ids
 
 
 def plain_jax(config: DecoderConfig, *, remat: bool = False) -> Step:
@@ -228,17 +262,13 @@ def _shapes(config: DecoderConfig, lora_rank: int | None) -> dict[str, jax.Shape
         adapters = _add_adapters(nnx.clone(model), lora_rank) if lora_rank else {}
         return {name: factor[...] for name, factor in adapters.items()}
 
-    model = _abstract(config)
+    model = abstract(config)
     return _by_name(model) | jax.eval_shape(factors, model)
 
 
 def _packing(ids: jax.Array) -> dict[str, jax.Array]:
     """Behind a barrier, so that XLA works out nothing from them beforehand."""
     return {"position_ids": jax.lax.optimization_barrier(jnp.tile(documents.position_ids(ids.shape[1]), (len(ids), 1)))}
-
-
-def _abstract(config: DecoderConfig, **options: Any) -> Decoder:
-    return nnx.eval_shape(lambda: Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **options))
 
 
 def _add_adapters(model: Decoder, rank: int) -> dict[str, nnx.LoRAParam]:
@@ -255,6 +285,7 @@ def _by_name(model: Decoder) -> dict[str, Any]:
     """The model's leaves, in order. A stack of layers goes by its first one."""
     leaves, structure = jax.tree.flatten(model)
     names: dict[int, str] = {}
-    for name, (param, *_) in jax.tree.unflatten(structure, range(len(leaves)))._params().items():
-        names.setdefault(param.get_value(), name)
+    for name, stored in jax.tree.unflatten(structure, range(len(leaves)))._params().items():
+        for suffix, part in stored.parts.items():
+            names.setdefault(part.param.get_value(), name + suffix)
     return {names[place]: leaf for place, leaf in enumerate(leaves)}

@@ -23,10 +23,9 @@ from examples.train import make_optimizer, train_step
 from flax_modules import Decoder, DecoderConfig, ExpertsSpec
 
 GIB, PEAK_FLOPS = 2**30, 989e12
-_LLAMA_70B: dict[str, Any] = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MODELS = {
-    "llama-8b": dataclasses.replace(steps.LLAMA_8B_EIGHT_LAYERS, num_hidden_layers=32),
-    "llama-70b": dataclasses.replace(steps.LLAMA_8B_EIGHT_LAYERS, num_hidden_layers=80, **_LLAMA_70B),
+    "llama-8b": steps.LLAMA_8B,
+    "llama-70b": steps.LLAMA_70B,
     "qwen3-30b": dataclasses.replace(steps.QWEN3_30B_EIGHT_LAYERS, num_hidden_layers=48),
 }
 # These tune the generated code, after the schedule and the memory are fixed.

@@ -10,9 +10,12 @@ from tests.support.sweeps import sweep
 pytestmark = pytest.mark.cpu
 
 
-@pytest.mark.parametrize("family", sweep(cases.families(), default=["loss", "rows"]))
-def test_the_first_case_runs_at_its_small_size(family):
-    key, case = next(iter(cases.select([family], small=True).items()))
+WITH_OWN_CODE = [f"model/llama-{name}" for name in ("1b-microbatches", "8b-lora-fp8", "70b-lora-nvfp4")]
+
+
+@pytest.mark.parametrize("pattern", sweep([*cases.families(), *WITH_OWN_CODE], default=["loss", "rows"]))
+def test_the_first_case_runs_at_its_small_size(pattern):
+    key, case = next(iter(cases.select([pattern], small=True).items()))
     ((_, record),) = measure(prepare({key: case}, peers=False), window_seconds=0)
     entries = {"floor": record["floor"] or {"status": "ok"}, **record["contenders"]}
     assert OURS in entries

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import cases
+from benchmarks import cases, check
 from benchmarks.cases.model import COMPILED
-from benchmarks.model import peers, qwen35, steps
+from benchmarks.model import peers, quantized, qwen35, steps
 from benchmarks.runners import TorchRunner
 
 pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
@@ -136,6 +136,14 @@ def test_a_step_lets_go_of_the_weights_with_its_caller():
     for _ in range(2):
         assert worst_error(steps.TINY, step) < 1e-4
         assert {parameter.untyped_storage().nbytes() for parameter in model.parameters()} == {4}
+
+
+def test_the_step_on_an_fp8_base_has_the_peers_weights():
+    config = steps.shrunk(steps.LLAMA_8B)
+    inputs = steps.inputs(config, 2, 16, jax.random.key(0), lora_rank=4)
+    plain = jax.jit(steps.ours(config, lora_rank=4))(*inputs)
+    rounded = jax.jit(steps.ours(config, lora_rank=4, quantize="fp8"))(*quantized.in_fp8(config, *inputs))
+    assert 0.01 < check.worst_error(*map(jax.tree.leaves, (rounded, plain))) < 0.15
 
 
 def test_torchao_runs_every_projection_in_fp8():

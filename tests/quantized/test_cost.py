@@ -17,14 +17,6 @@ from tests.support import offline
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering, pytest.mark.exhaustive]
 
 GIB = 2**30
-LLAMA_70B = dataclasses.replace(
-    steps.LLAMA_8B,
-    hidden_size=8192,
-    intermediate_size=28672,
-    num_hidden_layers=80,
-    num_attention_heads=64,
-    head_dim=128,
-)
 
 
 def compile_step(config, targets=None, **options):
@@ -42,7 +34,7 @@ def compile_step(config, targets=None, **options):
 
 
 def test_llama_70b_in_nvfp4_fits_into_what_jax_takes_of_one_card():
-    _, memory = compile_step(LLAMA_70B, quantize="nvfp4", remat=True, scan_layers=True)
+    _, memory = compile_step(steps.LLAMA_70B, quantize="nvfp4", remat=True, scan_layers=True)
     assert memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes < 59 * GIB
 
 
