@@ -122,7 +122,8 @@ def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
         options.pop("tiled_mlp", None)
 
     with on_mesh((2,) * len(row.axes), row.kind, row.axes):
-        model, teacher = (fm.Decoder.from_pretrained(base, **each) for each in (options, {}))
+        model = fm.Decoder.from_pretrained(base, **options)
+        teacher = fm.Decoder.from_pretrained(base) if row.loss == "distillation_loss" else None
         if quantize:
             targets = [
                 *fm.add_lora(nnx.clone(model), 1, rngs=nnx.Rngs(0)),

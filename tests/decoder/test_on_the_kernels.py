@@ -61,7 +61,9 @@ def test_packed_rows(family, where, tmp_path, choices, request):
     implementation = request.getfixturevalue("mosaic") if where == "interpreter" else None
     model = Decoder.from_pretrained(tmp_path, dtype=jnp.bfloat16, implementation=implementation)
     jax.clear_caches()  # an op records its choice when it is traced, and families share traces
-    loss, gradients = loss_and_gradients(model, ids, labels, segment_ids=SEGMENTS)
+    # In transformers, a mask of ones turns packing off.
+    mask = np.ones_like(ids) if family == "gemma4_unified_text" else None
+    loss, gradients = loss_and_gradients(model, ids, labels, segment_ids=SEGMENTS, attention_mask=mask)
     exact, rounded = (apart(cast(), ids, labels, SEGMENTS) for cast in (reference.float, reference.bfloat16))
     assert float(loss) == pytest.approx(exact[0], rel=4e-3)
     ours, exact, rounded = map(pooled, (gradients.export_weights(), exact[1], rounded[1]))
