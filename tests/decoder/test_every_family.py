@@ -113,9 +113,10 @@ def factor_gradients(adapters, of_merged):
 def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
     row, base = ROWS[name], tmp_path / "base"
     options, quantize, is_fp8 = dict(row.options), row.options.get("quantize"), "fp8" in row.options
-    reference = families.steady_model(
-        family, 0.1 if is_fp8 else 0.15, SIZES, **families.every_expert(family) if is_fp8 else {}
-    )
+    if is_fp8:
+        reference = families.steady_model(family, 0.1, {}, **families.every_expert(family))
+    else:
+        reference = families.steady_model(family, 0.15, SIZES)
     reference.save_pretrained(base)
     plain = fm.Decoder.from_pretrained(base)
     if all(isinstance(block.mlp, ExpertsSpec) for block in plain.config.spec.blocks):

@@ -45,7 +45,11 @@ def pooled(gradients):
 
 
 def reference_model(family):
-    return families.steady_model(family, 0.05, SIZES, **families.every_expert(family), **OWN_SIZES.get(family, {}))
+    model = families.steady_model(family, 0.05, SIZES, **families.every_expert(family), **OWN_SIZES.get(family, {}))
+    if family.startswith("olmo"):
+        # Its norms follow the parts. Beside their outputs, small embeddings would leave all tokens alike.
+        model.model.embed_tokens.weight.data *= 20
+    return model
 
 
 @pytest.mark.parametrize(
