@@ -11,6 +11,7 @@ import torch
 from flax import nnx
 
 import flax_modules as fm
+from flax_modules.checkpoints.model_folder import EMBEDDING
 from flax_modules.decoder.config import FAMILIES
 from flax_modules.decoder.spec import ExpertsSpec
 from tests.decoder import families
@@ -75,7 +76,7 @@ def their_loss(name, model, teacher):
 
     def log_probs(model):
         logits = [model(input_ids=torch.tensor(IDS[place][None]), use_cache=False).logits[0, :-1] for place in places]
-        return torch.cat(logits).log_softmax(-1)
+        return torch.cat(logits).float().log_softmax(-1)
 
     each, scored = log_probs(model), labels != -100
     chosen = each[range(len(labels)), labels.clamp(min=0)]
@@ -107,6 +108,14 @@ def factor_gradients(adapters, of_merged):
         return adapter._replace(a=adapter.b.mT @ whole, b=whole @ adapter.a.mT)
 
     return by_factor({name: of(each, of_merged[f"{name}.weight"]) for name, each in adapters.items()})
+
+
+def fp8_limit(reference, exact):
+    """A norm after each part magnifies its errors. There, E4M3 is allowed the four bits that it lacks of bfloat16."""
+    if not hasattr(reference.model.layers[0], "post_feedforward_layernorm"):
+        return 0.1
+    rounded = families.gradients_of(reference.bfloat16(), their_loss("loss", reference, None))
+    return 2**4 * relative_error(rounded[EMBEDDING], exact)
 
 
 @pytest.mark.parametrize(("family", "name"), sweep(itertools.product(FAMILIES, ROWS), default=DIAGONAL))
@@ -151,7 +160,7 @@ def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
     assert ours.keys() == theirs.keys()
     errors = {name: relative_error(ours[name], theirs[name]) for name in ours}
     if is_fp8:
-        assert 1e-3 < errors["model.embed_tokens.weight"] < 0.1
+        assert 1e-3 < errors[EMBEDDING] < fp8_limit(reference, theirs[EMBEDDING])
         assert float(loss) == pytest.approx(expected.item(), rel=1e-2)
     else:
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
