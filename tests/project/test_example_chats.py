@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 import types
 
@@ -134,6 +135,12 @@ def test_a_marker_that_takes_in_the_spaces_after_it_is_not_predicted():
     assert marked(template, turns("a", " b")) == ["a<s>«b</s>»"]
 
 
+def test_a_first_turn_of_one_token_and_a_space_that_the_template_strips():
+    template = template_of(files_with(published("llama3")))
+    (text,) = marked(template, [{"role": "system", "content": "a"}, *turns("", "a", "b", "a b ")[1:]])
+    assert re.findall("«(.*?)»", text, re.DOTALL) == ["a<|eot_id|>", "a b<|eot_id|>"]
+
+
 def test_the_date_in_a_template_is_not_the_day_of_the_run():
     (text,) = marked(template_of(files_with(published("llama3_2"))), turns(*"ab"))
     assert "Today Date: 01 Jan 2026" in text
@@ -237,6 +244,7 @@ def test_a_text_or_a_pair_beside_messages_is_what_is_trained_on(tmp_path, capsys
         ({"messages": "a"}, "no list of objects"),
         ({"messages": []}, 'no "assistant" message'),
         ({"messages": turns("a")}, 'no "assistant" message'),
+        ({"messages": turns("a", "b")[1:]}, '"assistant" speaks first'),
         ({"messages": MESSAGES[1:]}, "speaks first"),
         ({"messages": [{"from": "human", "value": "a"}]}, 'message 1 has the "role" null'),
         ({"messages": turns([{"type": "text", "text": "a"}], "b")}, 'message 1 has no string as its "content"'),
