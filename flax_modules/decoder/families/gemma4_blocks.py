@@ -16,7 +16,7 @@ from flax_modules.decoder.families.gemma4_attention import Gemma4Attention
 from flax_modules.decoder.families.gemma4_experts import Gemma4Experts
 from flax_modules.decoder.spec import BlockSpec, ExpertsSpec
 from flax_modules.layers.linear import Linear
-from flax_modules.layers.mixers.mixer import Context
+from flax_modules.layers.mixers.mixer import Context, keeping_inputs
 from flax_modules.layers.options import LayerOptions
 from flax_modules.layers.parameters import StoredParams
 from pallas_kernels.internal import vary_together
@@ -102,6 +102,7 @@ class Gemma4Block(Sandwich):
         x, factor = vary_together((x, factor))
         return (x * factor[0].astype(jnp.float32)).astype(x.dtype)
 
+    @keeping_inputs  # its matmuls are narrow, and its results are not
     def _from_own_embedding(self, x: jax.Array, context: Context) -> jax.Array:
         gate = self.per_layer_input_gate(x, adapter_ids=context.adapter_ids)
         gated = _GATED[self.spec.mlp.activation](

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import pipeline
@@ -23,7 +24,7 @@ from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled
 TILINGS = {
     64: Tiling(groups=2, block=128, stages=(4, 4), own_stages=2, take_turns=True),
     128: Tiling(groups=2, block=64, stages=(4, 4), own_stages=1, take_turns=True),
-    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1),
+    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1, take_turns=True),
     256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1),
 }
 _QUERIES, _COTANGENTS = 0, 1
@@ -40,12 +41,14 @@ def run(
     segment_ids: jax.Array | None,
 ) -> Sequence[jax.Array]:
     tiling = TILINGS[problem.width].fitted_to_backward(problem)
-    # One warpgroup's registers cannot hold both gradients of wider heads.
-    shared = problem.width > 128
+    # The wider the sums, the fewer registers are left for the rest.
+    compute = {192: _one_matmul_at_a_time, 256: _one_gradient_each}.get(problem.width, _both_gradients)
+    shared = compute is _one_gradient_each
+    rows = GROUP_ROWS * tiling.blocks * (1 if shared else tiling.groups)
     slopes = swizzled((GROUP_ROWS, tiling.block), jnp.float32)
     return pipeline.run(
-        functools.partial(_one_gradient_each if shared else _both_gradients, problem),
-        Schedule(problem, own_is_key=True, heads=1, rows=GROUP_ROWS * (1 if shared else 2), block=tiling.block),
+        functools.partial(compute, problem),
+        Schedule(problem, own_is_key=True, heads=1, rows=rows, block=tiling.block),
         tiling,
         name="attention_key_gradients",
         matmuls=(2, 2),
@@ -76,7 +79,35 @@ def _both_gradients(problem: AttentionProblem, work: Work, _: Any, outputs: Any)
         plgpu.wgmma_wait(0)
         work.release(_QUERIES, step)
 
-    d_key, d_value = work.sum_over_steps(one_step, sums=[problem.width, problem.value_width], dots=2)
+    d_key, d_value = work.sum_over_steps(one_step, sums=problem.widths, dots=2)
+    work.finish((outputs[0], d_key * problem.scores.scale), (outputs[1], d_value))
+
+
+def _one_matmul_at_a_time(problem: AttentionProblem, work: Work, _: Any, outputs: Any) -> None:
+    """The softmax is rounded before its gradient is begun, so the two never take float32 registers together."""
+    work.wait_for_own()
+    dtype = outputs[0].dtype
+
+    def one_step(step: Index, d_key: Ref, d_value: Ref, dots: Ref) -> None:
+        (key, value), queries = work.own(step), work.partner(_QUERIES, step)
+        with work.turn():
+            plgpu.wgmma(dots, key, queries.transpose((1, 0)))
+        softmax = _softmax(problem, work, step, dots[...])[: 2 if problem.scores.softcap else 1]
+        rounded = lax.optimization_barrier([each.astype(dtype) for each in softmax])
+
+        def with_gradient(d_weights: Ref) -> None:
+            cotangents = work.partner(_COTANGENTS, step)
+            plgpu.wgmma(d_weights, value, cotangents.transpose((1, 0)))
+            plgpu.wgmma(d_value, rounded[0], cotangents)
+            centred = d_weights[...] - work.per_partner(_COTANGENTS, step, "delta")
+            work.release(_COTANGENTS, step)
+            plgpu.wgmma(d_key, (rounded[-1].astype(jnp.float32) * centred).astype(dtype), queries)
+            plgpu.wgmma_wait(0)
+            work.release(_QUERIES, step)
+
+        pl.run_scoped(with_gradient, plgpu.ACC(dots.shape, jnp.float32))
+
+    d_key, d_value = work.sum_over_steps(one_step, sums=problem.widths, dots=1)
     work.finish((outputs[0], d_key * problem.scores.scale), (outputs[1], d_value))
 
 
@@ -98,8 +129,7 @@ def _one_gradient_each(
         plgpu.barrier_wait(taken)
 
     def for_keys(step: Index, d_key: Ref, d_weights: Ref) -> None:
-        value = work.own(step)[0].at[:, : problem.value_width]
-        plgpu.wgmma(d_weights, value, work.partner(_COTANGENTS, step).transpose((1, 0)))
+        plgpu.wgmma(d_weights, work.own(step)[0], work.partner(_COTANGENTS, step).transpose((1, 0)))
         centred = lax.optimization_barrier(d_weights[...] - work.per_partner(_COTANGENTS, step, "delta"))
         work.release(_COTANGENTS, step)
         plgpu.barrier_wait(written)
@@ -109,14 +139,14 @@ def _one_gradient_each(
         plgpu.wgmma_wait(0)
         work.release(_QUERIES, step)
 
-    def run_role(one_step: Callable[..., None], output: Ref, width: int, scale: float) -> None:
-        (gradient,) = work.sum_over_steps(one_step, sums=[width], dots=1)
+    def run_role(one_step: Callable[..., None], output: Ref, scale: float) -> None:
+        (gradient,) = work.sum_over_steps(one_step, sums=[problem.width], dots=1)
         work.finish((output, gradient * scale))
 
     lax.cond(
         work.group == 0,
-        lambda: run_role(for_values, outputs[1], problem.value_width, 1),
-        lambda: run_role(for_keys, outputs[0], problem.width, problem.scores.scale),
+        lambda: run_role(for_values, outputs[1], 1),
+        lambda: run_role(for_keys, outputs[0], problem.scores.scale),
     )
 
 

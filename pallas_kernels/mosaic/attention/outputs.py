@@ -27,7 +27,7 @@ from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
 TILINGS = {
     64: Tiling(groups=4, block=64, stages=(4, 4), own_stages=2),
     128: Tiling(groups=2, block=128, stages=(2, 2), own_stages=2, take_turns=True),
-    192: Tiling(groups=2, block=128, stages=(2, 2), own_stages=1, take_turns=True),
+    192: Tiling(groups=2, block=128, stages=(2, 2), own_stages=1),
     256: Tiling(groups=2, block=64, stages=(2, 2), own_stages=1, take_turns=True),
 }
 _KEYS, _VALUES = 0, 1
@@ -46,7 +46,7 @@ def run(
     sums = jax.ShapeDtypeStruct((problem.batch, problem.query_heads, problem.vector_length), jnp.float32)
     output, log2_sums = pipeline.run(
         functools.partial(_compute, problem, tiling.block),
-        over_queries(problem, tiling.groups, tiling.block),
+        over_queries(problem, tiling.groups * tiling.blocks, tiling.block),
         tiling,
         name="attention",
         matmuls=(1, 1),

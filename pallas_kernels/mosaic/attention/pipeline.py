@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.attention.block import Stream, ThreadBlock, Tiling, e
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.ring import Ring
-from pallas_kernels.mosaic.scheduler import TileQueue, run_persistent
+from pallas_kernels.mosaic.scheduler import PAIR, TileQueue, run_persistent
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled
 
 # For a computing and for the copying warpgroup, by the number of computing ones.
@@ -63,7 +63,7 @@ def run(
     def stream_ring(stream: Stream, stages: int, width: int) -> Ring:
         vectors = {key: plgpu.SMEM((stages, tiling.block), vector.dtype) for key, vector in stream.vectors.items()}
         slots = Stream(matrices((stages, tiling.block, width)), vectors)
-        return Ring.scratch(slots, copies=1 + len(vectors), readers=groups)
+        return Ring.scratch(slots, copies=1 + len(vectors), readers=groups, cluster_axis=_pair(tiling))
 
     own_slots = [matrices((groups * tiling.own_stages, GROUP_ROWS, width)) for width in own_widths]
     own_ring = Ring.scratch(own_slots, copies=len(own_slots), readers=1)
@@ -88,9 +88,14 @@ def run(
         tiles=schedule.tasks,
         flops=sum(map(operator.mul, matmuls, problem.widths)) * schedule.flops(packed=segment_ids is not None),
         groups=groups + 1,
+        paired=tiling.paired,
         out_type=list(out_type),
         scratch=(own_ring, rings, plgpu.Barrier(num_barriers=groups), tuple(scratch)),
     )[1]
+
+
+def _pair(tiling: Tiling) -> str | None:
+    return PAIR if tiling.paired else None
 
 
 def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], streams: Sequence[Stream]) -> None:
@@ -99,7 +104,7 @@ def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], strea
 
     def copy_task(turn: Index, task: Task, position: Index) -> Index:
         def copy_own_rows(matrix: Ref, width: int, group: int, slot: Ref, barrier: Ref) -> None:
-            rows = rows_of(matrix, task.batch, *schedule.part(task, group), width, slot)
+            rows = rows_of(matrix, task.batch, *block.part(task, group), width, slot)
             plgpu.copy_gmem_to_smem(rows, slot, barrier)
 
         if block.read_once is not None:
@@ -122,7 +127,7 @@ def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], strea
             for ring, stream, width in zip(block.rings, streams, widths, strict=True):
                 barrier, slot = ring.claim(position + step), ring.at(position + step)
                 rows = rows_of(stream.matrix, task.batch, head, top, width, slot.matrix)
-                plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier)
+                plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier, collective_axes=_pair(block.tiling))
                 if stream.vectors:
                     plgpu.commit_smem()  # orders the plain reads of the slot before these copies
                 for key, vector in stream.vectors.items():

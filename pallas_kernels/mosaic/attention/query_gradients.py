@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.tile import Index, Ref
 TILINGS = {
     64: Tiling(groups=2, block=128, stages=(4, 4), own_stages=2, take_turns=True),
     128: Tiling(groups=2, block=128, stages=(2, 2), own_stages=1),
-    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1, take_turns=True),
+    192: Tiling(groups=2, block=64, stages=(3, 3), own_stages=1),
     256: Tiling(groups=2, block=64, stages=(2, 1), own_stages=1),
 }
 # The rings, and the own operands that multiply them: the queries and the cotangent.
@@ -41,7 +41,7 @@ def run(
     tiling = TILINGS[problem.width].fitted_to_backward(problem)
     return pipeline.run(
         functools.partial(_compute, problem, tiling),
-        over_queries(problem, tiling.groups, tiling.block),
+        over_queries(problem, tiling.groups * tiling.blocks, tiling.block),
         tiling,
         name="attention_query_gradients",
         matmuls=(2, 1),

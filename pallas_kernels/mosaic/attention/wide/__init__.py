@@ -68,7 +68,7 @@ def backward(
     keys, values = chunks.stacked(key), chunks.stacked(value)
 
     def one_chunk(index: jax.Array, gradients: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        chunk, (d_queries, d_keys, d_values) = chunks.at(index), gradients
+        chunk, (queries, d_keys, d_values) = chunks.at(index), gradients
         q, d_output = chunks.read(queries, index), chunks.read(cotangents, index)
         weights, slopes = matmuls.softmax(chunk, q, keys, chunks.read(log2_sums, index))
         if not keys_are_frozen:
@@ -80,13 +80,15 @@ def backward(
             d_keys = matmuls.add_over_queries(chunk, d_scores, q, d_keys)
         if not query_is_frozen:
             d_q = matmuls.sum_over_keys(chunk, d_scores, keys, jnp.full(len(q), scores.scale, jnp.float32))
-            d_queries = chunks.write(d_queries, d_q, index)
-        return d_queries, d_keys, d_values
+            queries = chunks.write(queries, d_q, index)  # they are not read again
+        return queries, d_keys, d_values
 
-    sums = (None if keys_are_frozen else jnp.zeros(stack.shape, jnp.float32) for stack in (keys, values))
-    blank = None if query_is_frozen else lax.empty(queries.shape, query.dtype), *sums
+    # Zeros that waited for nothing would be made for all of a model's layers at once, before the first is needed.
+    zero, deltas = lax.optimization_barrier((jnp.float32(0), deltas))
+    sums = (None if keys_are_frozen else jnp.full(chunks.sums_shape(stack), zero) for stack in (keys, values))
+    blank = queries, *sums
     d_queries, d_keys, d_values = lax.fori_loop(0, chunks.queries.count, one_chunk, vary(blank, varying_axes(query)))
     d_query = None if query_is_frozen else d_queries[:, : query.shape[1]]
     if keys_are_frozen:
         return d_query, None, None, delta
-    return d_query, chunks.unstacked(d_keys * scores.scale, key), chunks.unstacked(d_values, value), delta
+    return d_query, chunks.summed(d_keys * scores.scale, key), chunks.summed(d_values, value), delta

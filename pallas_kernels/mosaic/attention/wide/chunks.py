@@ -20,6 +20,7 @@ from pallas_kernels.scores import Blocks, Scores, block_ranges
 _LEAST_ROWS = 2048
 # But a causal chunk does half its square of scores in vain, so it grows no longer than this for their sake.
 _LONG_CHUNK = 512
+_WAVES = 4
 
 
 class QueryChunk(NamedTuple):
@@ -27,6 +28,7 @@ class QueryChunk(NamedTuple):
 
     scores: Scores
     groups: Groups
+    parts: Groups  # of those, each with sums of its own for the keys' gradients
     queries: int
     keys: int
     bounds: jax.Array  # in keys: start, full_start, full_stop and stop, as `block_ranges` has them in blocks
@@ -51,6 +53,7 @@ class QueryChunks:
         self._bounds = _hull(
             block_ranges(scores, segment_ids, length, keys, self.queries.block, TILE_COLUMNS, own_is_key=False)
         )
+        self.parts = _parts(value, self.queries.block * heads // self.key_heads)
         self._row_ids = self._key_ids = None
         if segment_ids is not None:
             # Padding gets a different id on each side, so that it matches nothing.
@@ -64,12 +67,10 @@ class QueryChunks:
             return self.to_rows(jnp.broadcast_to(per_token[..., None], self.shape))
 
         count = self.shape[0] * self.key_heads
-        rows = math.prod(self.shape) // count
-        group = jnp.arange(count + 1, dtype=jnp.int32)
-        groups = Groups(group * rows, jnp.full(count, rows, jnp.int32), group[:-1].repeat(rows // TILE_ROWS))
+        groups = (_equal_groups(math.prod(self.shape), count * parts) for parts in (1, self.parts))
         ids = None if self._row_ids is None else per_row(self.queries.read(self._row_ids, index))
         lengths, positions = (self.queries.length, self.keys.length), per_row(self.queries.positions(index)[None])
-        return QueryChunk(self.scores, groups, *lengths, self._bounds[index], positions, ids, self._key_ids)
+        return QueryChunk(self.scores, *groups, *lengths, self._bounds[index], positions, ids, self._key_ids)
 
     def to_rows(self, chunk: jax.Array) -> jax.Array:
         """`[batch, tokens, heads, ...]` as `[rows, ...]`."""
@@ -89,8 +90,12 @@ class QueryChunks:
         stack = _in_whole_strips(self.keys.pad(array)).swapaxes(1, 2)
         return stack.reshape(-1, *stack.shape[2:])
 
-    def unstacked(self, stack: jax.Array, like: jax.Array) -> jax.Array:
-        array = stack.reshape(-1, self.key_heads, *stack.shape[1:]).swapaxes(1, 2)
+    def sums_shape(self, stack: jax.Array) -> tuple[int, ...]:
+        return len(stack) * self.parts, *stack.shape[1:]
+
+    def summed(self, sums: jax.Array, like: jax.Array) -> jax.Array:
+        """The gradient of keys or values, from each part's sums."""
+        array = sums.reshape(-1, self.key_heads, self.parts, *sums.shape[1:]).sum(2).swapaxes(1, 2)
         return array[:, : like.shape[1], :, : like.shape[3]].astype(like.dtype)
 
 
@@ -103,6 +108,20 @@ def _chunk_length(query: jax.Array, value: jax.Array) -> int:
     unit = TILE_ROWS // math.gcd(sharing, TILE_ROWS)
     chunks = -(-length // max(tokens - tokens % unit, unit))
     return -(-length // (chunks * unit)) * unit
+
+
+def _parts(value: jax.Array, rows: int) -> int:
+    """With few keys, their gradients have too few tiles to fill a few waves. A group's `rows` are then cut up."""
+    batch, keys, key_heads, size = value.shape
+    tiles = batch * key_heads * -(-keys // TILE_ROWS) * -(-size // TILE_COLUMNS)
+    most = min(_WAVES * (device.target_gpu().sm_count // 2) // tiles, rows // max(_LEAST_ROWS, TILE_ROWS))
+    return next((parts for parts in (4, 2) if parts <= most), 1)
+
+
+def _equal_groups(rows: int, count: int) -> Groups:
+    size = rows // count
+    tops = jnp.arange(0, rows, TILE_ROWS, dtype=jnp.int32)
+    return Groups(jnp.arange(count + 1, dtype=jnp.int32) * size, jnp.full(count, size, jnp.int32), tops // size)
 
 
 def _hull(ranges: ArrayLike) -> jax.Array:

@@ -93,7 +93,7 @@ def sum_over_keys(chunk: QueryChunk, weights: jax.Array, stack: jax.Array, facto
 
 
 def add_over_queries(chunk: QueryChunk, weights: jax.Array, rows: jax.Array, totals: jax.Array) -> jax.Array:
-    """Adds each group's `weights.T @ rows` to its matrix in `totals`, in place."""
+    """Adds each part's `weights.T @ rows` to its matrix in `totals`, in place."""
 
     def epilogue(tile: Tile, bounds: Ref, totals: Ref, _: Any) -> None:
         start = bounds[0]
@@ -110,7 +110,7 @@ def add_over_queries(chunk: QueryChunk, weights: jax.Array, rows: jax.Array, tot
         stores=jnp.float32,
         lhs_transposed=True,
         window=Window(rows=chunk.columns),
-        groups=chunk.groups,
+        groups=chunk.parts,
     )[0]
 
 
