@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pallas_kernels as pk
 from benchmarks import documents
 from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, normal, torch_forward_backward
+from benchmarks.model import gemma4
 
 _KERNEL, _XLA_PATH, _CUDNN = "ours, `deterministic=True`", "ours, XLA path", "cuDNN"
 _QKV = (0, 1, 2)
@@ -87,6 +88,8 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         contenders["PyTorch's SDPA"] = Torch(_sdpa)
     elif not layer.packed and not layer.softcap and jax.default_backend() == "gpu":
         contenders[_CUDNN] = Jax(forward_backward(functools.partial(_cudnn, layer), _QKV))
+    if layer.head_size > 256:
+        contenders["compiled matmuls"] = Torch(_in_blocks)
     if goals and (layer.packed or layer.window):
         contenders["`flex_attention`"] = Torch(functools.partial(_flex_attention, layer))
     words = [f"{layer.batch} x {layer.length}", f"{layer.heads}+{layer.key_heads} heads of {layer.head_size}"]
@@ -124,6 +127,16 @@ def _sdpa() -> Callable[..., Any]:
         return output.transpose(1, 2)
 
     return torch_forward_backward(attend, _QKV)
+
+
+def _in_blocks() -> Callable[..., Any]:
+    import torch
+
+    def attend(q: Any, k: Any, v: Any, _: Any) -> Any:
+        heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return gemma4.causal_in_blocks(None, *heads_first, mask=None, scaling=q.shape[-1] ** -0.5)[0]
+
+    return torch_forward_backward(torch.compile(attend, dynamic=False), _QKV)
 
 
 def _flex_attention(layer: _Layer) -> Callable[..., Any]:

@@ -100,3 +100,17 @@ def test_heads_of_512_spill_nothing_and_take_linear_scratch():
 @pytest.mark.parametrize(("wanted", "count"), [((0,), 3 + 3), ((1, 2), 3 + 4), ((3,), 3)])
 def test_frozen_inputs_cost_no_matmul_of_wide_heads(wanted, count):
     assert kernels.kernel_count(kernels.lower_for_h100(gradients(wanted, "mosaic"), *shapes(256, size=512))) == count
+
+
+@pytest.mark.exhaustive
+def test_layers_of_wide_heads_do_not_hold_each_others_sums():
+    """A further layer keeps its input alone. Zeros that wait for nothing would be made for all layers at once."""
+
+    def layers(count):
+        def again_and_again(attend):
+            return lambda query, *rest: functools.reduce(lambda x, _: attend(x, *rest), range(count), query)
+
+        step = gradients(implementation="mosaic", transform=again_and_again)
+        return compile_for(offline.HOPPER, step, *shapes(4096, heads=(8, 1), size=512)).scratch_mib
+
+    assert layers(6) - layers(3) < 3 * 64 * 1.4

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.ring import Ring
-from pallas_kernels.mosaic.scheduler import PAIR, TileQueue
-from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
+from pallas_kernels.mosaic.scheduler import TileQueue
+from pallas_kernels.mosaic.tile import Index, Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +25,6 @@ class Tiling:
       stages: Slots in each ring.
       own_stages: With two, the next task's own operands arrive during this one.
       take_turns: Warpgroups start their matmuls in turn, so that one multiplies while another exponentiates.
-      paired: Two blocks share a task, and each copy of a partner.
     """
 
     groups: int
@@ -34,11 +32,6 @@ class Tiling:
     stages: tuple[int, int]
     own_stages: int
     take_turns: bool = False
-    paired: bool = False
-
-    @property
-    def blocks(self) -> int:
-        return 2 if self.paired else 1
 
     def fitted_to_backward(self, problem: AttentionProblem) -> "Tiling":
         """The cap's derivative takes the registers that a longer block would need."""
@@ -63,13 +56,6 @@ class ThreadBlock(NamedTuple):
     rings: tuple[Ring, ...]
     turns: Ref
     read_once: Ref | None
-
-    def part(self, task: Task, group: Index) -> tuple[Index, Index]:
-        """The head and the first row of a warpgroup's share. With fewer shares than warpgroups, some have the same."""
-        if not self.tiling.paired:
-            return self.schedule.part(task, group)
-        shares = self.schedule.heads * self.schedule.rows // GROUP_ROWS // 2
-        return self.schedule.part(task, lax.axis_index(PAIR) * shares + group % shares)
 
     def for_each_task(self, visit: Callable[[Index, Task, Index], Index], *, draws: bool) -> tuple[Index, Index]:
         """Calls `visit(turn, task, ring position) -> next position` on this block's tasks. Returns both at the end."""

@@ -44,11 +44,10 @@ def run(
     # The wider the sums, the fewer registers are left for the rest.
     compute = {192: _one_matmul_at_a_time, 256: _one_gradient_each}.get(problem.width, _both_gradients)
     shared = compute is _one_gradient_each
-    rows = GROUP_ROWS * tiling.blocks * (1 if shared else tiling.groups)
     slopes = swizzled((GROUP_ROWS, tiling.block), jnp.float32)
     return pipeline.run(
         functools.partial(compute, problem),
-        Schedule(problem, own_is_key=True, heads=1, rows=rows, block=tiling.block),
+        Schedule(problem, own_is_key=True, heads=1, rows=GROUP_ROWS * (1 if shared else 2), block=tiling.block),
         tiling,
         name="attention_key_gradients",
         matmuls=(2, 2),

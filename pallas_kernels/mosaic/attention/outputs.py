@@ -46,7 +46,7 @@ def run(
     sums = jax.ShapeDtypeStruct((problem.batch, problem.query_heads, problem.vector_length), jnp.float32)
     output, log2_sums = pipeline.run(
         functools.partial(_compute, problem, tiling.block),
-        over_queries(problem, tiling.groups * tiling.blocks, tiling.block),
+        over_queries(problem, tiling.groups, tiling.block),
         tiling,
         name="attention",
         matmuls=(1, 1),

@@ -19,7 +19,7 @@ from pallas_kernels.mosaic.attention.block import Stream, ThreadBlock, Tiling, e
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.ring import Ring
-from pallas_kernels.mosaic.scheduler import PAIR, TileQueue, run_persistent
+from pallas_kernels.mosaic.scheduler import TileQueue, run_persistent
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled
 
 # For a computing and for the copying warpgroup, by the number of computing ones.
@@ -63,7 +63,7 @@ def run(
     def stream_ring(stream: Stream, stages: int, width: int) -> Ring:
         vectors = {key: plgpu.SMEM((stages, tiling.block), vector.dtype) for key, vector in stream.vectors.items()}
         slots = Stream(matrices((stages, tiling.block, width)), vectors)
-        return Ring.scratch(slots, copies=1 + len(vectors), readers=groups, cluster_axis=_pair(tiling))
+        return Ring.scratch(slots, copies=1 + len(vectors), readers=groups)
 
     own_slots = [matrices((groups * tiling.own_stages, GROUP_ROWS, width)) for width in own_widths]
     own_ring = Ring.scratch(own_slots, copies=len(own_slots), readers=1)
@@ -73,8 +73,7 @@ def run(
         tables, own_refs, once_ref, stream_refs, own_ids_ref, input_refs = read
         own_ring, rings, turns, extra = shared
         block = ThreadBlock(schedule, tiling, queue, tables, own_ring, rings, turns, once_ref)
-        with_widths = list(zip(own_refs, problem.widths, strict=False))
-        own_of = [with_widths[group : group + 1] if one_own_each else with_widths for group in range(groups)]
+        own_of = [own_refs[group : group + 1] if one_own_each else own_refs for group in range(groups)]
         lax.cond(
             lax.axis_index("group") == groups,
             lambda: _copy(block, own_of, stream_refs),
@@ -88,23 +87,18 @@ def run(
         tiles=schedule.tasks,
         flops=sum(map(operator.mul, matmuls, problem.widths)) * schedule.flops(packed=segment_ids is not None),
         groups=groups + 1,
-        paired=tiling.paired,
         out_type=list(out_type),
         scratch=(own_ring, rings, plgpu.Barrier(num_barriers=groups), tuple(scratch)),
     )[1]
 
 
-def _pair(tiling: Tiling) -> str | None:
-    return PAIR if tiling.paired else None
-
-
-def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], streams: Sequence[Stream]) -> None:
+def _copy(block: ThreadBlock, own_of: Sequence[Sequence[Ref]], streams: Sequence[Stream]) -> None:
     schedule, groups, widths = block.schedule, block.tiling.groups, block.schedule.problem.widths
     plgpu.set_max_registers(_REGISTERS[groups][1], action="decrease")
 
     def copy_task(turn: Index, task: Task, position: Index) -> Index:
         def copy_own_rows(matrix: Ref, width: int, group: int, slot: Ref, barrier: Ref) -> None:
-            rows = rows_of(matrix, task.batch, *block.part(task, group), width, slot)
+            rows = rows_of(matrix, task.batch, *schedule.part(task, group), width, slot)
             plgpu.copy_gmem_to_smem(rows, slot, barrier)
 
         if block.read_once is not None:
@@ -118,7 +112,7 @@ def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], strea
             place = turn * groups + group
             barrier = block.own_ring.claim(place)
             for source, slot in zip(sources, block.own_ring.at(place), strict=True):
-                copy_own_rows(*source, group, slot, barrier)
+                copy_own_rows(source, slot.shape[1], group, slot, barrier)
 
         @pl.loop(0, schedule.steps(task))
         def copy_step(step: Index) -> None:
@@ -127,7 +121,7 @@ def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], strea
             for ring, stream, width in zip(block.rings, streams, widths, strict=True):
                 barrier, slot = ring.claim(position + step), ring.at(position + step)
                 rows = rows_of(stream.matrix, task.batch, head, top, width, slot.matrix)
-                plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier, collective_axes=_pair(block.tiling))
+                plgpu.copy_gmem_to_smem(rows, slot.matrix, barrier)
                 if stream.vectors:
                     plgpu.commit_smem()  # orders the plain reads of the slot before these copies
                 for key, vector in stream.vectors.items():

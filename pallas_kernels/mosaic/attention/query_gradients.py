@@ -41,7 +41,7 @@ def run(
     tiling = TILINGS[problem.width].fitted_to_backward(problem)
     return pipeline.run(
         functools.partial(_compute, problem, tiling),
-        over_queries(problem, tiling.groups * tiling.blocks, tiling.block),
+        over_queries(problem, tiling.groups, tiling.block),
         tiling,
         name="attention_query_gradients",
         matmuls=(2, 1),

@@ -22,7 +22,7 @@ class Work:
     def __init__(self, block: ThreadBlock, task: Task, place: Index, position: Index, own_ids: Ref | None) -> None:
         self._block, self._task, self._place, self._position = block, task, place, position
         self.group, self.steps = lax.axis_index("group"), block.schedule.steps(task)
-        self.head, self._top = block.part(task, self.group)
+        self.head, self._top = block.schedule.part(task, self.group)
         self._ids = None if own_ids is None else self.read_per_row(own_ids)
 
     def wait_for_own(self) -> None:
