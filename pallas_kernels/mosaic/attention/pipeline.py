@@ -73,8 +73,7 @@ def run(
         tables, own_refs, once_ref, stream_refs, own_ids_ref, input_refs = read
         own_ring, rings, turns, extra = shared
         block = ThreadBlock(schedule, tiling, queue, tables, own_ring, rings, turns, once_ref)
-        with_widths = list(zip(own_refs, problem.widths, strict=False))
-        own_of = [with_widths[group : group + 1] if one_own_each else with_widths for group in range(groups)]
+        own_of = [own_refs[group : group + 1] if one_own_each else own_refs for group in range(groups)]
         lax.cond(
             lax.axis_index("group") == groups,
             lambda: _copy(block, own_of, stream_refs),
@@ -93,7 +92,7 @@ def run(
     )[1]
 
 
-def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], streams: Sequence[Stream]) -> None:
+def _copy(block: ThreadBlock, own_of: Sequence[Sequence[Ref]], streams: Sequence[Stream]) -> None:
     schedule, groups, widths = block.schedule, block.tiling.groups, block.schedule.problem.widths
     plgpu.set_max_registers(_REGISTERS[groups][1], action="decrease")
 
@@ -113,7 +112,7 @@ def _copy(block: ThreadBlock, own_of: Sequence[Sequence[tuple[Ref, int]]], strea
             place = turn * groups + group
             barrier = block.own_ring.claim(place)
             for source, slot in zip(sources, block.own_ring.at(place), strict=True):
-                copy_own_rows(*source, group, slot, barrier)
+                copy_own_rows(source, slot.shape[1], group, slot, barrier)
 
         @pl.loop(0, schedule.steps(task))
         def copy_step(step: Index) -> None:
