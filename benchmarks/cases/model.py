@@ -152,7 +152,7 @@ def step_case(
     borrows: bool = False,
     **goals: Any,
 ) -> Case:
-    options: dict[str, Any] = {"packed": packed, "lora_rank": lora_rank, "remat": bool(remat)}
+    options: dict[str, Any] = {"packed": packed, "lora_rank": lora_rank, "remat": remat}
     peer = Torch(
         functools.partial(peers.compiled, config, **options),
         arrange=peers.in_torch_order,
@@ -166,7 +166,7 @@ def step_case(
         inputs=functools.partial(steps.inputs, config, batch, length, lora_rank=lora_rank),
         jit_inputs=False,
         floor=None,
-        contenders={OURS: Jax(steps.ours(config, **options | {"remat": remat})), COMPILED: peer},
+        contenders={OURS: Jax(steps.ours(config, **options)), COMPILED: peer},
         # Where plain JAX has no step that fits, the check is that transformers agrees with us.
         reference=OURS,
         sample=first_rows,

@@ -40,9 +40,10 @@ def stock(config: DecoderConfig) -> Step:
     return _step(empty_model(config))
 
 
-def compiled(config: DecoderConfig, *, packed: bool = False, lora_rank: int | None = None, remat: bool = False) -> Step:
+def compiled(config: DecoderConfig, *, packed: bool = False, lora_rank: int | None = None, remat: Any = False) -> Step:
     """As an expert runs it: each layer under `torch.compile`, cuDNN's attention, Liger's loss, and PEFT's adapters.
 
+    Any `remat` is transformers' checkpointing of whole layers.
     Liger's kernels and FlexAttention's backward pass need a GPU. Without one, transformers' loss and SDPA stand in.
     """
     import torch

@@ -164,7 +164,7 @@ def shallow(config: DecoderConfig, at_least: int = 1) -> DecoderConfig:
     """One layer of each kind, and a small vocabulary."""
     kinds = config.layer_types and tuple(dict.fromkeys(config.layer_types))
     changes = {"vocab_size": 512, "vocab_size_per_layer_input": 512}
-    if kinds and getattr(config.family_settings, "num_kv_shared_layers", 0):
+    if kinds and getattr(config.family_settings, "num_kv_shared_layers", None):
         # A layer keeps its keys and values to itself, shares them, or reads shared ones.
         changes["num_kv_shared_layers"], kinds = len(kinds), kinds * 3
     layers = len(kinds) if kinds else max(at_least, len(set(config.expert_layers)))
