@@ -114,6 +114,7 @@ def fp8_limit(reference, exact):
     """A norm after each part magnifies its errors. There, E4M3 is allowed the four bits that it lacks of bfloat16."""
     if not hasattr(reference.model.layers[0], "post_feedforward_layernorm"):
         return 0.1
+    reference.set_experts_implementation("eager")  # the grouped one needs wider experts in bfloat16
     rounded = families.gradients_of(reference.bfloat16(), their_loss("loss", reference, None))
     return 2**4 * relative_error(rounded[EMBEDDING], exact)
 

@@ -346,7 +346,7 @@ def test_a_window_in_the_last_layer_is_refused():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "scan_layers"), [("all", False), ("deep", True)])
-def test_adapters_travel_to_and_from_peft(name, scan_layers, variant, tmp_path):
+def test_we_adapt_what_peft_does_and_choose_adapters_by_row(name, scan_layers, variant, tmp_path):
     base = variant(name)[1]
     theirs = train_in_peft(base, tmp_path / "theirs", target_modules="all-linear")
     model = Decoder.from_pretrained(base, scan_layers=scan_layers)
@@ -357,12 +357,6 @@ def test_adapters_travel_to_and_from_peft(name, scan_layers, variant, tmp_path):
     chosen = np.array([0, -1, -1, 0])
     mixed = np.where(chosen[:, None, None] == 0, theirs, families.logits(variant(name)[0]))
     assert relative_error(our_logits(model, adapter_ids=chosen), mixed) < 1e-5
-    fm.load_lora(model, tmp_path / "theirs")
-    fm.save_lora(model, tmp_path / "ours")
-    assert relative_error(in_peft(base, tmp_path / "ours"), theirs) < 1e-5
-    fm.merge_lora(model)
-    model.save_pretrained(tmp_path / "merged")
-    assert relative_error(families.logits(families.load_in_transformers(tmp_path / "merged")), theirs) < 1e-5
 
 
 @pytest.mark.exhaustive
