@@ -77,10 +77,11 @@ def gated_gradients(
     """(dgate, dup, h) for h = f(gate) * up."""
     if isinstance(activation, Clamped):
         limit, alpha = activation
+        # Selected first, the comparisons' results need not wait in registers, which would spill.
+        to_gate, to_up = jnp.where(gate > limit, 0.0, dh), jnp.where(jnp.abs(up) > limit, 0.0, dh)
         value, slope = value_and_slope("silu", jnp.minimum(gate, limit) * alpha)
         value, factor = value * (1 / alpha), jnp.minimum(jnp.maximum(up, -limit), limit) + 1.0
-        dgate, dup = jnp.where(gate > limit, 0.0, dh * factor * slope), jnp.where(jnp.abs(up) > limit, 0.0, dh * value)
-        return dgate, dup, value * factor
+        return to_gate * factor * slope, to_up * value, value * factor
     value, slope = value_and_slope(activation, gate)
     return dh * up * slope, dh * value, value * up
 

@@ -26,18 +26,9 @@ def test_the_kernels_are_healthy_and_nothing_waits_for_the_host():
     assert not any(f" {op}(" in build.executable.as_text() for op in ("while", "conditional"))
 
 
-@pytest.fixture(scope="module")
-def gpt_oss():
-    return compile_offline(*step("mosaic", (0, 5), activation="gpt_oss"))
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the clamps make the backward epilogue spill")
-def test_gpt_oss_s_kernels_are_healthy(gpt_oss):
-    gpt_oss.assert_kernels_are_healthy()
-
-
-def test_gpt_oss_s_spill_does_not_grow(gpt_oss):
-    gpt_oss.assert_kernels_are_healthy(spill_bytes=320)
+@pytest.mark.parametrize("wrt", [(0, 5), (0, 3, 5)], ids=["frozen", "trained"])
+def test_gpt_oss_s_kernels_are_healthy(wrt):
+    compile_offline(*step("mosaic", wrt, activation="gpt_oss")).assert_kernels_are_healthy()
 
 
 def test_frozen_experts_cost_no_product_of_their_own():
