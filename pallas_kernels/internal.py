@@ -32,6 +32,7 @@ from pallas_kernels.ops.mlp.arguments import MlpOptions, MlpWeights
 from pallas_kernels.ops.mlp.gated import run_gated_mlp
 from pallas_kernels.ops.mlp.tiled_gated import run_tiled_gated_mlp
 from pallas_kernels.ops.norm import CastingMode, NormOptions
+from pallas_kernels.ops.normed_rope import normed_rope
 from pallas_kernels.ops.nvfp4.kernel import Nvfp4Kernel
 from pallas_kernels.ops.post_training.arguments import laid_out_like
 from pallas_kernels.ops.post_training.objective import reads_sequences

@@ -79,6 +79,7 @@ PROGRAMS = {
     "convolution": lambda: in_a_loop(programs.convolution(2, 256, 128)),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),
+    "norm and RoPE": lambda: in_a_loop(programs.normed_rope(1, 256, 2, 128, rotary_dim=128)),
     "attention": lambda: programs.step(pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, is_causal=True),
     "delta rule": lambda: step(pk.gated_delta_rule, 5, *[array(1, 128, 1, 128)] * 3, *[array(1, 128, 1)] * 2),
     "cross-entropy": lambda: programs.cross_entropy(256, 1024),

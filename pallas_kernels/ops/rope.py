@@ -55,7 +55,7 @@ def rope(
     """
     x = checks.float_array("x", x)
     axis = _head_axis("x", x, "head_axis", head_axis)
-    return _on_shards("rope", x, *_checked("x", x, cos, sin, axis, rotary_dim, interleaved), implementation)
+    return _on_shards("rope", x, *checked_tables("x", x, cos, sin, axis, rotary_dim, interleaved), implementation)
 
 
 def apply_rotary_pos_emb(
@@ -82,7 +82,7 @@ def apply_rotary_pos_emb(
             "Otherwise call rope on each, with its own tables."
         )
     op = "apply_rotary_pos_emb"
-    cos, sin, rotation = _checked("q", q, cos, sin, axis, rotary_dim, interleaved)
+    cos, sin, rotation = checked_tables("q", q, cos, sin, axis, rotary_dim, interleaved)
     if spans_devices(q, k, cos, sin) or varying_axes(q) != varying_axes(k):
         # Few key heads are often replicated where the query heads are split.
         q, k = (_on_shards(op, x, cos, sin, rotation, implementation) for x in (q, k))
@@ -92,7 +92,7 @@ def apply_rotary_pos_emb(
     return q, k
 
 
-def _checked(
+def checked_tables(
     name: str, x: jax.Array, cos: ArrayLike, sin: ArrayLike, head_axis: int, rotary_dim: int | None, interleaved: bool
 ) -> tuple[jax.Array, jax.Array, Rotation]:
     cos, sin = checks.float_array("cos", cos), checks.float_array("sin", sin)

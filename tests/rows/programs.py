@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 import pallas_kernels as pk
+from pallas_kernels import internal
 
 
 def array(*shape, dtype=jnp.bfloat16):
@@ -51,6 +52,16 @@ def rope(length, head_dim, rotary_dim, unsqueeze_dim, **options):
     q, k = (array(4, *((n, length) if unsqueeze_dim == 1 else (length, n)), head_dim) for n in (32, 8))
     table = array(length, rotary_dim, dtype=jnp.float32)
     return step(pk.apply_rotary_pos_emb, 2, q, k, table, table, unsqueeze_dim=unsqueeze_dim, **options)
+
+
+def norm_then_rope(x, weight, cos, sin, *, implementation, eps=1e-6, offset=0.0, casting_mode="llama"):
+    source = internal.NormInput(x, weight, internal.NormOptions(eps, offset, casting_mode))
+    return internal.normed_rope(source, cos, sin, implementation=implementation)
+
+
+def normed_rope(*shape, rotary_dim, dtype=jnp.bfloat16, trained=2):
+    table = array(1, shape[1], rotary_dim, dtype=jnp.float32)
+    return step(norm_then_rope, trained, array(*shape, dtype=dtype), array(shape[-1], dtype=dtype), table, table)
 
 
 def cross_entropy(tokens, classes, dtype=jnp.bfloat16, **options):

@@ -26,6 +26,7 @@ def each_op():
     yield programs.convolution(2, 8192, 8192)
     yield programs.gated(pk.geglu, 16384, 14336, approximate=False)
     yield programs.rope(8192, 128, 128, 1)
+    yield programs.normed_rope(8, 2048, 16, 128, rotary_dim=128)
     yield programs.cross_entropy(8192, 128256)
 
 

@@ -7,7 +7,7 @@ import jax
 
 import pallas_kernels
 from flax_modules.layers.mixers.attention import Attention, AttentionSpec
-from flax_modules.layers.mixers.heads import run_on_heads
+from flax_modules.layers.mixers.heads import norm_and_rotate, run_on_heads
 from flax_modules.layers.mixers.mixer import Context, RopeTables
 from flax_modules.layers.norm import RMSNorm
 from flax_modules.layers.options import LayerOptions
@@ -83,5 +83,4 @@ def _normed_and_rotated(
     implementation: pallas_kernels.Implementation | None,
     context_axes: tuple[str, ...],
 ) -> jax.Array:
-    heads = norm(x.reshape(*x.shape[:2], -1, norm.features))
-    return (pallas_kernels.rope(heads, *tables, implementation=implementation) if tables else heads).reshape(x.shape)
+    return norm_and_rotate(norm, x.reshape(*x.shape[:2], -1, norm.features), tables, implementation).reshape(x.shape)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import pallas_kernels
 from flax_modules.layers.linear import Linear, project_together
-from flax_modules.layers.mixers.heads import arrives_split, run_on_heads
+from flax_modules.layers.mixers.heads import arrives_split, norm_and_rotate, run_on_heads
 from flax_modules.layers.mixers.mixer import Context, Mixer, RopeTables
 from flax_modules.layers.norm import NormSpec, RMSNorm
 from flax_modules.layers.options import LayerOptions
@@ -160,8 +160,8 @@ def _attend(
         if spare:
             q, sinks = _own_heads(q, sharing, 2, spare), None if sinks is None else _own_heads(sinks, sharing, 0, spare)
     if norms:
-        q, k = norms[0](q), norms[1](k)
-    if tables:
+        q, k = (norm_and_rotate(*each, tables, implementation) for each in zip(norms, (q, k), strict=True))
+    elif tables:
         q, k = pallas_kernels.apply_rotary_pos_emb(
             q, k, *tables, unsqueeze_dim=2, rotary_dim=tables[0].shape[-1], implementation=implementation
         )

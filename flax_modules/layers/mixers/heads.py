@@ -5,16 +5,31 @@ from typing import Any
 
 import jax
 
+import pallas_kernels
+from flax_modules.layers.mixers.mixer import RopeTables
+from flax_modules.layers.norm import RMSNorm
 from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import axis_size
 from flax_modules.parallel.token_split import TokenSplit
-from pallas_kernels.internal import Placed, run_as_placed, vary, varying_axes
+from pallas_kernels.internal import Placed, normed_rope, run_as_placed, vary, varying_axes
 
 
 def arrives_split(axis: str | None) -> bool:
     """Whether there is nothing left to split: with no mesh, or inside the caller's `shard_map`."""
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.empty or axis in mesh.manual_axes or mesh.are_all_axes_manual
+
+
+def norm_and_rotate(
+    norm: RMSNorm, heads: jax.Array, tables: RopeTables | None, implementation: pallas_kernels.Implementation | None
+) -> jax.Array:
+    """`heads` is `[batch, sequence, heads, head_dim]`."""
+    if tables is None:
+        return norm(heads)
+    # A subclass may compute otherwise, so it is called.
+    if type(norm) is RMSNorm and norm.implementation == implementation:
+        return normed_rope(norm._input(heads), *tables, implementation=implementation)
+    return pallas_kernels.rope(norm(heads), *tables, rotary_dim=tables[0].shape[-1], implementation=implementation)
 
 
 def run_on_heads(

@@ -38,6 +38,10 @@ def floor_power_of_two(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
 
+def largest_divisor(n: int, limit: int) -> int:
+    return max(d for d in range(1, limit + 1) if n % d == 0)
+
+
 def total(terms: Iterable[jax.Array]) -> jax.Array:
     """`sum` without its leading zero, whose addition a compiler may not drop."""
     return functools.reduce(operator.add, terms)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,53 @@ _PREFETCH_COLUMNS = 32
 
 # A row that one warp can hold needs no barrier for its sums.
 _WIDEST_FOR_A_WARP = 1024
+
+
+class NormFormula(NamedTuple):
+    """The norm's steps on the float32 pieces of a tile, whose rows are `width` elements of `dtype`."""
+
+    width: int
+    dtype: DTypeLike
+    eps: float
+    offset: float
+    casting_mode: str
+
+    def normalized(
+        self, pieces: Sequence[rows.Piece], inputs: Sequence[jax.Array], weight_ref: Any
+    ) -> Iterator[jax.Array]:
+        pairs = list(zip(pieces, inputs, strict=True))
+        factor = self.factor(piece.row_sums(values * values) for piece, values in pairs)
+        factor = self.rounded(factor) if self.casting_mode == "none" else factor
+        for piece, values in pairs:
+            normed = values * piece.spread(factor)
+            if (scale := self.scale(piece, weight_ref)) is not None:
+                normed = self.as_weighted(normed) * (self.rounded(scale) if self.casting_mode == "none" else scale)
+            yield normed
+
+    def factor(self, squares: Iterable[jax.Array]) -> jax.Array:
+        return lax.rsqrt(rows.total(squares) * (1 / self.width) + self.eps)
+
+    def scale(self, piece: rows.Piece, weight_ref: Any) -> jax.Array | None:
+        if weight_ref is None:
+            return None
+        weight = piece.load_per_column(weight_ref)
+        return weight + self.offset if self.offset else weight
+
+    def as_weighted(self, normed: jax.Array) -> jax.Array:
+        """What the weight multiplies."""
+        return normed if self.casting_mode == "gemma" else self.rounded(normed)
+
+    def along(self, dots: Iterable[jax.Array], factor: jax.Array) -> jax.Array:
+        """The part of the scaled cotangent that points along the normalised row, from its dot products with x."""
+        return rows.total(dots) * factor * (1 / self.width)
+
+    def input_gradient(
+        self, piece: rows.Piece, scaled: jax.Array, normed: jax.Array, factor: jax.Array, along: jax.Array
+    ) -> jax.Array:
+        return piece.spread(factor) * (scaled - normed * piece.spread(along))
+
+    def rounded(self, values: jax.Array) -> jax.Array:
+        return values.astype(self.dtype).astype(jnp.float32)
 
 
 def obstacle(shape: tuple[int, ...]) -> str | None:
@@ -67,6 +114,7 @@ def forward(
     """
     x = matrices[0]
     count, width = x.shape
+    formula = NormFormula(width, x.dtype, eps, offset, casting_mode)
     addends = 1 if activation else len(matrices)
     tile = _tile(x, per_thread=128 // (len(matrices) * x.dtype.itemsize) if width > _WIDEST_FOR_A_WARP else 16)
     pieces = tile.pieces(width)
@@ -80,18 +128,15 @@ def forward(
             inputs = [rows.total(p.load(ref, row).astype(jnp.float32) for ref in matrix_refs[:addends]) for p in pieces]
             gates = [piece.load(matrix_refs[-1], row) for piece in pieces if activation]
             if addends > 1:
-                inputs = [_rounded(values, x.dtype) for values in inputs]
+                inputs = [formula.rounded(values) for values in inputs]
                 for piece, values in zip(pieces, inputs, strict=True):
                     piece.store(out_refs[1], row, values)
-            squares = rows.total(piece.row_sums(values * values) for piece, values in zip(pieces, inputs, strict=True))
-            factor = lax.rsqrt(squares * (1 / width) + eps)
-            factor = _rounded(factor, x.dtype) if casting_mode == "none" else factor
-            results: Iterable[jax.Array] = (normalize(*pair, factor) for pair in zip(pieces, inputs, strict=True))
+            results: Iterable[jax.Array] = formula.normalized(pieces, inputs, weight_ref)
             if activation:
                 pairs = zip(gates, results, strict=True)
                 results = (activations.gated(activation, gate.astype(jnp.float32), normed) for gate, normed in pairs)
             if quantize:
-                results = [_rounded(normed, x.dtype) for normed in results]
+                results = [formula.rounded(normed) for normed in results]
                 largest = functools.reduce(jnp.maximum, (jnp.abs(normed).max(axis=1) for normed in results))
                 scale, inverse = fp8_scales.scale_and_inverse(largest)
                 place = out_refs[-1].at[pl.ds(row, tile.rows)]
@@ -102,14 +147,6 @@ def forward(
                 results = [normed * piece.spread(inverse) for piece, normed in zip(pieces, results, strict=True)]
             for piece, normed in zip(pieces, results, strict=True):
                 piece.store(out_refs[0], row, normed)
-
-        def normalize(piece: rows.Piece, values: jax.Array, factor: jax.Array) -> jax.Array:
-            normed = values * piece.spread(factor)
-            if weight_ref is None:
-                return normed
-            scale = _scale(piece, weight_ref, offset)
-            normed = normed if casting_mode == "gemma" else _rounded(normed, x.dtype)
-            return normed * (_rounded(scale, x.dtype) if casting_mode == "none" else scale)
 
         walk.each(block, one_tile)
 
@@ -140,6 +177,7 @@ def backward(
     """
     x = matrices[0]
     count, width = x.shape
+    formula = NormFormula(width, x.dtype, eps, offset, casting_mode)
     bytes_per_element = len(matrices) * x.dtype.itemsize
     tile = _tile(x, per_thread=_PREFETCH_BYTES // bytes_per_element)
     columns = pl.cdiv(width, tile.threads)
@@ -168,7 +206,7 @@ def backward(
         def widened(piece: rows.Piece, loaded: Sequence[jax.Array]) -> list[jax.Array]:
             """[x, the norm's dy, that times the weight], then dsum, or dgate over the normalised x, if there is one."""
             values, dy, *third = (a.astype(jnp.float32) for a in loaded)
-            scale = None if weight_ref is None else _scale(piece, weight_ref, offset)
+            scale = formula.scale(piece, weight_ref)
             if activation:
                 third[0], dy, _ = activations.gated_gradients(activation, third[0], 1.0 if scale is None else scale, dy)
             return [values, dy, dy if scale is None else dy * scale, *third]
@@ -184,23 +222,22 @@ def backward(
                 values, _, scaled, *_ = kept[-1]
                 squares.append(piece.row_sums(values * values))
                 dots.append(piece.row_sums(scaled * values))
-            factor = lax.rsqrt(rows.total(squares) * (1 / width) + eps)
-            along = rows.total(dots) * factor * (1 / width)
+            factor = formula.factor(squares)
+            along = formula.along(dots, factor)
 
             new_shares = []
             for index, piece in enumerate(pieces):
                 values, dy, scaled, *third = kept[index] if held else widened(piece, load(step, piece))
                 normed = values * piece.spread(factor)
                 if dx_dtype is not None:
-                    dx = piece.spread(factor) * (scaled - normed * piece.spread(along))
+                    dx = formula.input_gradient(piece, scaled, normed, factor, along)
                     piece.store(
                         out_refs[0], walk.first_row(block, step), dx if activation else rows.total([dx, *third])
                     )
                 if dgate_dtype is not None:
                     piece.store(out_refs[dx_dtype is not None], walk.first_row(block, step), third[0] * normed)
                 if want_dweight:
-                    terms = dy * (normed if casting_mode == "gemma" else _rounded(normed, x.dtype))
-                    terms = walk.without_overlap(piece, terms, block, step)
+                    terms = walk.without_overlap(piece, dy * formula.as_weighted(normed), block, step)
                     slabs = (terms[top : top + share_rows] for top in range(0, tile.rows, share_rows))
                     new_shares.append(rows.total([shares[index], *slabs]))
             return new_shares, upcoming
@@ -220,12 +257,3 @@ def backward(
 
 def _name(activation: Activation | None) -> str:
     return "gated_rms_norm" if activation else "rms_norm"
-
-
-def _scale(piece: rows.Piece, weight_ref: Any, offset: float) -> jax.Array:
-    weight = piece.load_per_column(weight_ref)
-    return weight + offset if offset else weight
-
-
-def _rounded(values: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return values.astype(dtype).astype(jnp.float32)

@@ -53,10 +53,10 @@ def rotate(
     views = [x.reshape(*x.shape[:-1], -1, 2) for x in padded] if interleaved else padded
     walk = rows.Walk.over(cos.shape[1], tile)
     # Blocks follow the order of memory: along a band of positions if heads come first, else across the heads.
-    group_sizes = [_largest_divisor(x.shape[head_axis], 1 if heads_first else 2) for x in arrays]
+    group_sizes = [rows.largest_divisor(x.shape[head_axis], 1 if heads_first else 2) for x in arrays]
     group_counts = [x.shape[head_axis] // size for x, size in zip(arrays, group_sizes, strict=True)]
     groups, angle_bytes = sum(group_counts), tile.rows * rotary_dim * cos.dtype.itemsize
-    band = _largest_divisor(walk.blocks, pl.cdiv(_BAND_BYTES, angle_bytes)) if heads_first else 1
+    band = rows.largest_divisor(walk.blocks, pl.cdiv(_BAND_BYTES, angle_bytes)) if heads_first else 1
     features = (_Interleaved if interleaved else _Halves)(tile, half, passing)
 
     def kernel(block: jax.Array, in_refs: Any, out_refs: Sequence[Any]) -> None:
@@ -80,7 +80,7 @@ def rotate(
             for piece, pairs, (c, s) in zip(features.turning, loaded, angles, strict=True):
                 s = -s if inverse else s
                 for ref, (a, b) in zip(targets, pairs, strict=True):
-                    features.store(ref, row, piece, a * c - b * s, b * c + a * s)
+                    features.store(ref, row, piece, *turned(a, b, c, s))
 
         for index, count in enumerate(group_counts):
             own = group - sum(group_counts[:index])
@@ -95,8 +95,8 @@ def rotate(
     ]
 
 
-def _largest_divisor(n: int, limit: int) -> int:
-    return max(d for d in range(1, limit + 1) if n % d == 0)
+def turned(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return first * cos - second * sin, second * cos + first * sin
 
 
 class _Halves:
