@@ -11,7 +11,9 @@ import flax_modules as fm
 
 def loss_and_gradients(model: fm.Decoder, trained: Any, batch: Any, microbatches: int) -> tuple[jax.Array, Any]:
     """Those of the whole `batch`, in the memory of one part of it."""
-    graph, weights, *frozen = nnx.split(model, trained, ...)
+    weights = nnx.state(model, trained)
+    # Cast once for all parts, unless memory is short: with `remat`, only one block's casts exist at a time.
+    graph, cast, *frozen = nnx.split(model if model.remat else fm.cast_kernels(model), trained, ...)
     data, scored = {"data"} & set(jax.sharding.get_abstract_mesh().explicit_axes), _scored_positions(**batch)
 
     def laid_out(array: jax.Array, like: jax.Array, **state: set[str]) -> jax.Array:
@@ -25,7 +27,7 @@ def loss_and_gradients(model: fm.Decoder, trained: Any, batch: Any, microbatches
         return jax.tree.map(jnp.add, totals, gradients), loss
 
     # The gradient of a `reduced` weight is `unreduced`: each device keeps its own term of the sum.
-    local = jax.tree.map(lambda weight: laid_out(weight, weight, reduced=data), weights)
+    local = jax.tree.map(lambda weight: laid_out(weight, weight, reduced=data), cast)
     zeros = jax.tree.map(lambda weight: laid_out(jnp.zeros_like(weight), weight, unreduced=data), weights)
     parts = jax.tree.map(lambda rows: _replicated(rows).reshape(microbatches, -1, rows.shape[1]), batch)
     totals, losses = jax.lax.scan(add, zeros, parts)

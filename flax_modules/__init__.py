@@ -12,6 +12,7 @@ from flax_modules.decoder.family import Family, register_family
 from flax_modules.decoder.rope import RopeSpec
 from flax_modules.decoder.spec import BlockSpec, DecoderSpec, ExpertsSpec, MLPSpec
 from flax_modules.layers.attention_fn import AttentionFn, SegmentMask
+from flax_modules.layers.casting import cast_kernels
 from flax_modules.layers.experts.balancing import balance_experts
 from flax_modules.layers.experts.layer import MixtureOfExperts
 from flax_modules.layers.experts.routers import Sigmoid, Softmax
@@ -79,6 +80,7 @@ __all__ = [
     "accelerate",
     "add_lora",
     "balance_experts",
+    "cast_kernels",
     "dry_run",
     "export_lora",
     "load_lora",
