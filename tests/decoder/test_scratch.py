@@ -60,6 +60,14 @@ def test_qwen35s_step_copies_no_activation_and_runs_its_rule_once(choices):
 
 
 @pytest.mark.exhaustive
+def test_heads_are_normalised_and_rotated_in_one_pass():
+    config = dataclasses.replace(steps.LLAMA_1B, model_type="qwen3", head_dim=128, vocab_size=4096, num_hidden_layers=1)
+    text = compile_step(config, 2, 512).executable.as_text()
+    kernels = re.findall(r'"mosaic_gpu_v2".*?/(\w*rope\w*)/\w+" scheduling_name', text)
+    assert sorted(kernels) == ["rms_norm_rope"] * 2 + ["rms_norm_rope_backward"] * 2
+
+
+@pytest.mark.exhaustive
 def test_rematerialised_blocks_do_not_outlive_their_backward_pass():
     """A ragged last tile makes XLA choose a schedule that leaves attention's weight gradients to the end."""
     config, length = dataclasses.replace(steps.LLAMA_1B, num_hidden_layers=8), 69632

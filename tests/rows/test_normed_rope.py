@@ -52,7 +52,9 @@ def test_other_shapes_take_a_pass_for_each(mosaic, choices, shape, rotary_dim):
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     ("head_dim", "rotary_dim", "dtype"),
-    sweep([(128, 128, BF16), (64, 64, F16), (128, 64, BF16), (256, 64, BF16), (512, 512, F32)], default=[(128, 128, BF16)]),
+    sweep(
+        [(128, 128, BF16), (64, 64, F16), (128, 64, BF16), (256, 64, BF16), (512, 512, F32)], default=[(128, 128, BF16)]
+    ),
 )
 def test_it_fits_the_registers_and_writes_no_normalised_heads(head_dim, rotary_dim, dtype):
     build = compile_offline(*programs.normed_rope(8, 2051, 16, head_dim, rotary_dim=rotary_dim, dtype=dtype))

@@ -34,7 +34,7 @@ _PREFETCH_COLUMNS = 32
 _WIDEST_FOR_A_WARP = 1024
 
 
-class NormFormula(NamedTuple):
+class NormSteps(NamedTuple):
     """The norm's steps on the float32 pieces of a tile, whose rows are `width` elements of `dtype`."""
 
     width: int
@@ -114,7 +114,7 @@ def forward(
     """
     x = matrices[0]
     count, width = x.shape
-    formula = NormFormula(width, x.dtype, eps, offset, casting_mode)
+    norm = NormSteps(width, x.dtype, eps, offset, casting_mode)
     addends = 1 if activation else len(matrices)
     tile = _tile(x, per_thread=128 // (len(matrices) * x.dtype.itemsize) if width > _WIDEST_FOR_A_WARP else 16)
     pieces = tile.pieces(width)
@@ -128,15 +128,15 @@ def forward(
             inputs = [rows.total(p.load(ref, row).astype(jnp.float32) for ref in matrix_refs[:addends]) for p in pieces]
             gates = [piece.load(matrix_refs[-1], row) for piece in pieces if activation]
             if addends > 1:
-                inputs = [formula.rounded(values) for values in inputs]
+                inputs = [norm.rounded(values) for values in inputs]
                 for piece, values in zip(pieces, inputs, strict=True):
                     piece.store(out_refs[1], row, values)
-            results: Iterable[jax.Array] = formula.normalized(pieces, inputs, weight_ref)
+            results: Iterable[jax.Array] = norm.normalized(pieces, inputs, weight_ref)
             if activation:
                 pairs = zip(gates, results, strict=True)
                 results = (activations.gated(activation, gate.astype(jnp.float32), normed) for gate, normed in pairs)
             if quantize:
-                results = [formula.rounded(normed) for normed in results]
+                results = [norm.rounded(normed) for normed in results]
                 largest = functools.reduce(jnp.maximum, (jnp.abs(normed).max(axis=1) for normed in results))
                 scale, inverse = fp8_scales.scale_and_inverse(largest)
                 place = out_refs[-1].at[pl.ds(row, tile.rows)]
@@ -177,7 +177,7 @@ def backward(
     """
     x = matrices[0]
     count, width = x.shape
-    formula = NormFormula(width, x.dtype, eps, offset, casting_mode)
+    norm = NormSteps(width, x.dtype, eps, offset, casting_mode)
     bytes_per_element = len(matrices) * x.dtype.itemsize
     tile = _tile(x, per_thread=_PREFETCH_BYTES // bytes_per_element)
     columns = pl.cdiv(width, tile.threads)
@@ -206,7 +206,7 @@ def backward(
         def widened(piece: rows.Piece, loaded: Sequence[jax.Array]) -> list[jax.Array]:
             """[x, the norm's dy, that times the weight], then dsum, or dgate over the normalised x, if there is one."""
             values, dy, *third = (a.astype(jnp.float32) for a in loaded)
-            scale = formula.scale(piece, weight_ref)
+            scale = norm.scale(piece, weight_ref)
             if activation:
                 third[0], dy, _ = activations.gated_gradients(activation, third[0], 1.0 if scale is None else scale, dy)
             return [values, dy, dy if scale is None else dy * scale, *third]
@@ -222,22 +222,22 @@ def backward(
                 values, _, scaled, *_ = kept[-1]
                 squares.append(piece.row_sums(values * values))
                 dots.append(piece.row_sums(scaled * values))
-            factor = formula.factor(squares)
-            along = formula.along(dots, factor)
+            factor = norm.factor(squares)
+            along = norm.along(dots, factor)
 
             new_shares = []
             for index, piece in enumerate(pieces):
                 values, dy, scaled, *third = kept[index] if held else widened(piece, load(step, piece))
                 normed = values * piece.spread(factor)
                 if dx_dtype is not None:
-                    dx = formula.input_gradient(piece, scaled, normed, factor, along)
+                    dx = norm.input_gradient(piece, scaled, normed, factor, along)
                     piece.store(
                         out_refs[0], walk.first_row(block, step), dx if activation else rows.total([dx, *third])
                     )
                 if dgate_dtype is not None:
                     piece.store(out_refs[dx_dtype is not None], walk.first_row(block, step), third[0] * normed)
                 if want_dweight:
-                    terms = walk.without_overlap(piece, dy * formula.as_weighted(normed), block, step)
+                    terms = walk.without_overlap(piece, dy * norm.as_weighted(normed), block, step)
                     slabs = (terms[top : top + share_rows] for top in range(0, tile.rows, share_rows))
                     new_shares.append(rows.total([shares[index], *slabs]))
             return new_shares, upcoming

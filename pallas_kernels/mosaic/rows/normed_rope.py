@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic import rows
-from pallas_kernels.mosaic.rows.norm import NormFormula
+from pallas_kernels.mosaic.rows.norm import NormSteps
 from pallas_kernels.mosaic.rows.rope import turned
 
 # Each thread holds this many features of a head: one access to each half.
@@ -36,8 +36,8 @@ def serves(shape: tuple[int, ...], rotary_dim: int) -> bool:
 
 
 def forward(x: jax.Array, weight: jax.Array | None, cos: jax.Array, sin: jax.Array, **options: Any) -> jax.Array:
-    formula, pieces = NormFormula(x.shape[-1], x.dtype, **options), _pieces(x, cos, x.dtype)
-    grid = _Grid(x, pieces[0].tile, _FORWARD_HEADS, tiles_per_block=1)
+    norm, pieces = NormSteps(x.shape[-1], x.dtype, **options), _pieces(x, cos, x.dtype)
+    grid = _HeadBlocks(x, pieces[0].tile, _FORWARD_HEADS, tiles_per_block=1)
 
     def kernel(block: jax.Array, in_refs: Any, out_refs: Sequence[Any]) -> None:
         x_ref, weight_ref, table_refs = in_refs
@@ -46,7 +46,7 @@ def forward(x: jax.Array, weight: jax.Array | None, cos: jax.Array, sin: jax.Arr
         def one_tile(row: jax.Array) -> None:
             # Every load comes before the first store, which the compiler would not move it past.
             loaded, angles = [_load(pieces, ref, row) for ref in heads_of(x_ref)], angles_at(row)
-            normed = [list(map(formula.rounded, formula.normalized(pieces, head, weight_ref))) for head in loaded]
+            normed = [list(map(norm.rounded, norm.normalized(pieces, head, weight_ref))) for head in loaded]
             for ref, (first, second, *passing) in zip(heads_of(out_refs[0]), normed, strict=True):
                 for piece, values in zip(pieces, (*turned(first, second, *angles), *passing), strict=True):
                     piece.store(ref, row, values)
@@ -69,8 +69,8 @@ def backward(
 ) -> tuple[jax.Array, jax.Array | None]:
     """dx, and if it is wanted, the float32 dweight. The blocks' shares of that are added in a fixed order."""
     # Mosaic GPU sums across warps only in vectors of one access.
-    formula, pieces = NormFormula(x.shape[-1], x.dtype, **options), _pieces(x, cos, jnp.float32)
-    grid = _Grid(x, pieces[0].tile, _BACKWARD_HEADS, _TILES_PER_SHARE if want_dweight else 1)
+    norm, pieces = NormSteps(x.shape[-1], x.dtype, **options), _pieces(x, cos, jnp.float32)
+    grid = _HeadBlocks(x, pieces[0].tile, _BACKWARD_HEADS, _TILES_PER_SHARE if want_dweight else 1)
 
     def kernel(block: jax.Array, in_refs: Any, out_refs: Sequence[Any]) -> None:
         x_ref, dy_ref, weight_ref, table_refs = in_refs
@@ -78,14 +78,14 @@ def backward(
 
         def gradients(inputs: list[jax.Array], d_normed: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             """One head's dx, and its terms of dweight."""
-            scales = [formula.scale(piece, weight_ref) for piece in pieces]
+            scales = [norm.scale(piece, weight_ref) for piece in pieces]
             scaled = [d if scale is None else d * scale for d, scale in zip(d_normed, scales, strict=True)]
             each = list(zip(pieces, inputs, scaled, strict=True))
-            factor = formula.factor(piece.row_sums(values * values) for piece, values, _ in each)
-            along = formula.along((piece.row_sums(d * values) for piece, values, d in each), factor)
+            factor = norm.factor(piece.row_sums(values * values) for piece, values, _ in each)
+            along = norm.along((piece.row_sums(d * values) for piece, values, d in each), factor)
             normed = [values * piece.spread(factor) for piece, values, _ in each]
-            dx = [formula.input_gradient(p, d, n, factor, along) for (p, _, d), n in zip(each, normed, strict=True)]
-            return dx, [d * formula.as_weighted(n) for d, n in zip(d_normed, normed, strict=True)]
+            dx = [norm.input_gradient(p, d, n, factor, along) for (p, _, d), n in zip(each, normed, strict=True)]
+            return dx, [d * norm.as_weighted(n) for d, n in zip(d_normed, normed, strict=True)]
 
         def one_tile(step: rows.Index, shares: list[jax.Array]) -> list[jax.Array]:
             row = grid.walk.first_row(positions, step)
@@ -111,7 +111,7 @@ def backward(
     return dx, shares[0].sum(axis=0) if want_dweight else None
 
 
-class _Grid:
+class _HeadBlocks:
     """Blocks follow the order of memory: across the groups of heads, then along a sequence."""
 
     def __init__(self, x: jax.Array, tile: rows.RowTile, most_heads: int, tiles_per_block: int) -> None:
