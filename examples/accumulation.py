@@ -12,8 +12,7 @@ import flax_modules as fm
 def loss_and_gradients(model: fm.Decoder, trained: Any, batch: Any, microbatches: int) -> tuple[jax.Array, Any]:
     """Those of the whole `batch`, in the memory of one part of it."""
     weights = nnx.state(model, trained)
-    # Cast once for all parts, unless memory is short: with `remat`, only one block's casts exist at a time.
-    graph, cast, *frozen = nnx.split(model if model.remat else fm.cast_kernels(model), trained, ...)
+    graph, cast, *frozen = nnx.split(fm.cast_kernels(model), trained, ...)
     data, scored = {"data"} & set(jax.sharding.get_abstract_mesh().explicit_axes), _scored_positions(**batch)
 
     def laid_out(array: jax.Array, like: jax.Array, **state: set[str]) -> jax.Array:

@@ -1,5 +1,7 @@
 """Casts a model's kernels ahead of a loop, in which each call of a layer would cast them again."""
 
+from collections.abc import Iterator
+
 import jax.numpy as jnp
 from flax import nnx
 
@@ -9,17 +11,28 @@ from flax_modules.layers.linear import Linear
 
 
 def cast_kernels[Model: nnx.Module](model: Model) -> Model:
-    """A copy of `model` in which the kernels of `Linear`s, MLPs and experts have the `dtype` that they compute in.
+    """A copy of `model` in which the `Linear`s, MLPs and experts with `dtype=bfloat16` have bfloat16 kernels.
 
-    Make it before a loop over microbatches, out of which XLA moves no cast. It gives the same results. Its kernels'
-    gradients have that dtype too, so add them to totals that are like `model`. All other parameters are shared.
+    Make it before a loop over microbatches, out of which XLA moves no cast. It gives the same results. Those kernels'
+    gradients are bfloat16 too, so add them to totals that are like `model`. Tables, routers and adapters stay as they
+    are. So do layers with `fp8` or `quantize`, and those of a decoder with `remat` or of a tiled MLP, which would
+    otherwise hold only one layer's casts at a time.
     """
     copy = nnx.clone(model)
-    for _, layer in nnx.iter_graph(copy):
-        if not isinstance(layer, Linear | MixtureOfExperts) or layer.dtype is None:
-            continue
-        for name in ["kernel"] if isinstance(layer, Linear) else [f"{name}_kernel" for name in PROJECTIONS]:
-            kernel = getattr(layer, name)
-            if isinstance(kernel, nnx.Param) and jnp.dtype(layer.dtype).itemsize < kernel.dtype.itemsize:
-                kernel.set_value(kernel.get_value().astype(layer.dtype))
+    for layer, kernel in _kernels(copy):
+        # In float16, a gradient could overflow or underflow.
+        if isinstance(kernel, nnx.Param) and layer.dtype is not None and jnp.dtype(layer.dtype) == jnp.bfloat16:
+            kernel.set_value(kernel.get_value().astype(jnp.bfloat16))
     return copy
+
+
+def _kernels(module: nnx.Module) -> Iterator[tuple[Linear | MixtureOfExperts, nnx.Variable]]:
+    if any(getattr(module, option, None) for option in ("remat", "tiled", "fp8")):
+        return
+    if isinstance(module, Linear):
+        yield module, module.kernel
+    if isinstance(module, MixtureOfExperts):
+        yield from ((module, getattr(module, f"{name}_kernel")) for name in PROJECTIONS)
+    for _, child in nnx.iter_children(module):
+        if isinstance(child, nnx.Module):
+            yield from _kernels(child)

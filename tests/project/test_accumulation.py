@@ -1,17 +1,26 @@
 """The example's microbatches add up to the whole batch, and their gradients cross the data axis once."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
+import flax_modules as fm
+from benchmarks import hlo
+from benchmarks.model import steps
 from benchmarks.plan.costs import Cluster
 from benchmarks.plan.timeline import Timeline
 from examples import accumulation, train
+from tests.decoder.test_scratch import OPTIONS
 from tests.modules.meshes import on_mesh
 from tests.post_training.problems import assert_close, draw
 from tests.post_training.test_decoder import VOCAB, decoder
 from tests.project.example_output import losses
+from tests.support.accuracy import relative_error
+from tests.support.offline import compile_offline
 from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.cpu
@@ -48,6 +57,65 @@ def test_gradients_are_the_whole_batchs_and_are_summed_once(mesh, options):
     if 4 % mesh.get("data", 3) == 0:
         sums = [each for each in Timeline(step.as_text(), mesh, Cluster()).collectives if "data" in each.axes]
         assert {each.runs for each in sums if each.kind == "all-reduce" and np.prod(each.shape) > 4} == {1}
+
+
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "count"),
+    [
+        ({"lora_rank": 2}, EXPERTS, 7),
+        slow({"scan_layers": True}, {}, 7),
+        slow({"tiled_mlp": True}, {}, 4),
+        slow({"remat": True}, {}, 0),
+        slow({"quantize": "fp8"}, {}, 0),
+        slow({"fp8": "always"}, {}, 0),
+        slow({"dtype": jnp.float16}, {}, 0),
+        slow({"dtype": None}, {}, 0),
+    ],
+    ids=str,
+)
+def test_a_model_with_cast_kernels_has_the_same_loss(options, settings, count):
+    model = fm.Decoder(decoder(10, **settings).config, **{"dtype": jnp.bfloat16} | options, rngs=nnx.Rngs(0))
+    before, cast = [leaf.dtype for leaf in jax.tree.leaves(model)], fm.cast_kernels(model)
+    assert [leaf.dtype for leaf in jax.tree.leaves(model)] == before
+    assert sum(leaf.dtype != dtype for leaf, dtype in zip(jax.tree.leaves(cast), before, strict=True)) == count
+    loss = jax.jit(fm.Decoder.loss, compiler_options={"xla_allow_excess_precision": False})
+    assert loss(cast, IDS) == loss(model, IDS)
+
+
+@pytest.mark.parametrize("mesh", [{"data": 2}, slow({"data": 2, "fsdp": 2})], ids=str)
+def test_in_bfloat16_the_sums_are_float32(mesh):
+    with on_mesh(tuple(mesh.values()), names=tuple(mesh)):
+        model = decoder(10, options={"dtype": jnp.bfloat16})
+        _, found = jax.jit(lambda model: accumulation.loss_and_gradients(model, nnx.Param, BATCH, 3))(model)
+        whole = jax.jit(nnx.grad(lambda model: model.loss(**BATCH)))(model)
+    for ours, expected in zip(*map(jax.tree.leaves, jax.device_get((found, whole))), strict=True):
+        assert ours.dtype == jnp.float32
+        assert np.any(ours != ours.astype(jnp.bfloat16))
+        assert relative_error(ours, expected) < 1e-2
+
+
+@pytest.mark.lowering
+@pytest.mark.exhaustive
+def test_the_loop_casts_no_kernel():
+    config = dataclasses.replace(steps.LLAMA_1B, vocab_size=4096, num_hidden_layers=1)
+    model = nnx.eval_shape(lambda: fm.Decoder(config, dtype=jnp.bfloat16, implementation="mosaic", rngs=nnx.Rngs(0)))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (model, np.ones((4, 256), "i4")))
+
+    def step(model, ids):
+        return accumulation.loss_and_gradients(model, nnx.Param, {"ids": ids}, 4)
+
+    program = hlo.computations(compile_offline(step, *shapes, compiler_options=OPTIONS).executable.as_text())
+    (body,) = (each.find(r"body=%([\w.]+)") for each in program["ENTRY"].values() if each.opcode == "while")
+    kernels = {hlo.Array(leaf.shape, "bf16") for leaf in jax.tree.leaves(model.layers) if leaf.ndim == 2}
+
+    def casts(name):
+        fusions = (each for each in program[name].values() if each.opcode == "fusion")
+        return sum(array in kernels for each in fusions for array in each.arrays)
+
+    assert (casts("ENTRY"), casts(body)) == (7, 0)
 
 
 @pytest.mark.exhaustive
