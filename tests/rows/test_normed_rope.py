@@ -1,5 +1,8 @@
 """The norm of heads and their rotation, as one pass."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -46,6 +49,22 @@ def test_values_and_gradients(mosaic, choices, shape, table_batch, rotary_dim, d
 def test_other_shapes_take_a_pass_for_each(mosaic, choices, shape, rotary_dim):
     check_both(mosaic, shape, 1, rotary_dim, F32)
     assert set(choices()) == {("rms_norm", "mosaic"), ("rope", "mosaic")}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("transform", ["shard_map", slow("vmap")])
+def test_parts_of_the_heads_share_one_weight(mosaic, transform):
+    def ours(x, *shared):
+        fn = functools.partial(programs.norm_then_rope, implementation=mosaic)
+        if transform == "vmap":
+            return jax.vmap(lambda head: fn(head[:, :, None], *shared)[:, :, 0], 2, 2)(x)
+        mesh, by_head = jax.sharding.Mesh(jax.devices()[:2], ("model",)), jax.P(None, None, "model")
+        return jax.shard_map(fn, mesh=mesh, in_specs=(by_head, *[jax.P()] * 3), out_specs=by_head)(x, *shared)
+
+    def naive(x, weight, cos, sin):
+        return reference.rope(reference.rms_norm(x, weight), cos, sin)
+
+    check(ours, naive, (normal(0, (1, 17, 2, 128)), normal(1, (128,))), *tables((1, 17), 128))
 
 
 @pytest.mark.cpu
