@@ -8,6 +8,7 @@ from flax import nnx
 from flax_modules.layers.experts.layer import MixtureOfExperts
 from flax_modules.layers.experts.projection import PROJECTIONS
 from flax_modules.layers.linear import Linear
+from flax_modules.layers.mixers.mixer import Mixer
 
 
 def cast_kernels[Model: nnx.Module](model: Model) -> Model:
@@ -15,8 +16,8 @@ def cast_kernels[Model: nnx.Module](model: Model) -> Model:
 
     Make it before a loop over microbatches, out of which XLA moves no cast. It gives the same results. Those kernels'
     gradients are bfloat16 too, so add them to totals that are like `model`. Tables, routers and adapters stay as they
-    are. So do layers with `fp8` or `quantize`, and those of a decoder with `remat` or of a tiled MLP, which would
-    otherwise hold only one layer's casts at a time.
+    are, and so do layers with `fp8` or `quantize`. Mixers, tiled MLPs and decoders with `remat` keep no casts for their
+    backward pass, so they get none here either, and the step needs no more memory.
     """
     copy = nnx.clone(model)
     for layer, kernel in _kernels(copy):
@@ -27,7 +28,7 @@ def cast_kernels[Model: nnx.Module](model: Model) -> Model:
 
 
 def _kernels(module: nnx.Module) -> Iterator[tuple[Linear | MixtureOfExperts, nnx.Variable]]:
-    if any(getattr(module, option, None) for option in ("remat", "tiled", "fp8")):
+    if isinstance(module, Mixer) or any(getattr(module, option, None) for option in ("remat", "tiled", "fp8")):
         return
     if isinstance(module, Linear):
         yield module, module.kernel

@@ -65,9 +65,9 @@ EXPERTS = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2
 @pytest.mark.parametrize(
     ("options", "settings", "count"),
     [
-        ({"lora_rank": 2}, EXPERTS, 7),
-        slow({"scan_layers": True}, {}, 7),
-        slow({"tiled_mlp": True}, {}, 4),
+        ({"lora_rank": 2}, EXPERTS, 3),
+        slow({"scan_layers": True}, {}, 3),
+        slow({"tiled_mlp": True}, {}, 0),
         slow({"remat": True}, {}, 0),
         slow({"quantize": "fp8"}, {}, 0),
         slow({"fp8": "always"}, {}, 0),
@@ -99,7 +99,7 @@ def test_in_bfloat16_the_sums_are_float32(mesh):
 
 @pytest.mark.lowering
 @pytest.mark.exhaustive
-def test_the_loop_casts_no_kernel():
+def test_the_loop_casts_no_kernel_of_an_mlp():
     config = dataclasses.replace(steps.LLAMA_1B, vocab_size=4096, num_hidden_layers=1)
     model = nnx.eval_shape(lambda: fm.Decoder(config, dtype=jnp.bfloat16, implementation="mosaic", rngs=nnx.Rngs(0)))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), (model, np.ones((4, 256), "i4")))
@@ -109,13 +109,13 @@ def test_the_loop_casts_no_kernel():
 
     program = hlo.computations(compile_offline(step, *shapes, compiler_options=OPTIONS).executable.as_text())
     (body,) = (each.find(r"body=%([\w.]+)") for each in program["ENTRY"].values() if each.opcode == "while")
-    kernels = {hlo.Array(leaf.shape, "bf16") for leaf in jax.tree.leaves(model.layers) if leaf.ndim == 2}
+    kernels = {hlo.Array(leaf.shape, "bf16") for leaf in jax.tree.leaves(model.layers[0].mlp) if leaf.ndim == 2}
 
     def casts(name):
         fusions = (each for each in program[name].values() if each.opcode == "fusion")
         return sum(array in kernels for each in fusions for array in each.arrays)
 
-    assert (casts("ENTRY"), casts(body)) == (7, 0)
+    assert (casts("ENTRY"), casts(body)) == (3, 0)
 
 
 @pytest.mark.exhaustive
