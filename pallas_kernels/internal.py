@@ -5,7 +5,6 @@
 from pallas_kernels.activations import Gating
 from pallas_kernels.device import current_gpu
 from pallas_kernels.dispatch import recorded_choices, report
-from pallas_kernels.mosaic.launch import run_once
 from pallas_kernels.nvfp4_codes import BLOCK as NVFP4_BLOCK
 from pallas_kernels.ops.attention.arguments import int32_ids
 from pallas_kernels.ops.attention.paths import AttentionImplementation, causal_attention_path

@@ -16,7 +16,7 @@ from flax_modules.layers.options import LayerOptions
 from flax_modules.layers.parameters import Layer
 from flax_modules.layers.vocabulary.layers import Embedding
 from flax_modules.parallel.token_split import TokenSplit
-from pallas_kernels.internal import RouterStatistics, run_once
+from pallas_kernels.internal import RouterStatistics
 
 
 class Carry(NamedTuple):
@@ -100,7 +100,7 @@ class PreNorm(DecoderBlock):
 
     def __call__(self, carry: Carry, context: Context) -> BlockOutput:
         (mixed, x), factor = self.run_mixer(carry.x, context, self.input_layernorm), self.spec.residual_multiplier
-        x = run_once(_add(x, mixed, factor))
+        x = _add(x, mixed, factor)
         y, x, statistics = self.run_mlp(x, context, self.post_attention_layernorm, add_input=factor == 1)
         return carry._replace(x=y if factor == 1 else _add(x, y, factor)), statistics
 
@@ -114,7 +114,7 @@ class PostNorm(DecoderBlock):
 
     def __call__(self, carry: Carry, context: Context) -> BlockOutput:
         (mixed, x), factor = self.run_mixer(carry.x, context), self.spec.residual_multiplier
-        y, x, statistics = self.run_mlp(x + times(self.post_attention_layernorm(run_once(mixed)), factor), context)
+        y, x, statistics = self.run_mlp(x + times(self.post_attention_layernorm(mixed), factor), context)
         return carry._replace(x=x + times(self.post_feedforward_layernorm(y), factor)), statistics
 
 
@@ -128,7 +128,7 @@ class Sandwich(PreNorm):
 
     def __call__(self, carry: Carry, context: Context) -> BlockOutput:
         (mixed, x), factor = self.run_mixer(carry.x, context, self.input_layernorm), self.spec.residual_multiplier
-        mixed = times(self.post_attention_layernorm(run_once(mixed)), factor)
+        mixed = times(self.post_attention_layernorm(mixed), factor)
         y, x, statistics = self.run_mlp(x, context, self.pre_feedforward_layernorm, mixed)
         return carry._replace(x=x + times(self.post_feedforward_layernorm(y), factor)), statistics
 

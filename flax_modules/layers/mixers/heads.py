@@ -11,7 +11,7 @@ from flax_modules.layers.norm import RMSNorm
 from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import axis_size
 from flax_modules.parallel.token_split import TokenSplit
-from pallas_kernels.internal import Placed, normed_rope, run_as_placed, run_once, vary, varying_axes
+from pallas_kernels.internal import Placed, normed_rope, run_as_placed, vary, varying_axes
 
 
 def arrives_split(axis: str | None) -> bool:
@@ -24,7 +24,6 @@ def norm_and_rotate(
     norm: RMSNorm, heads: jax.Array, tables: RopeTables | None, implementation: pallas_kernels.Implementation | None
 ) -> jax.Array:
     """`heads` is `[batch, sequence, heads, head_dim]`."""
-    heads = run_once(heads)
     if tables is None:
         return norm(heads)
     # A subclass may compute otherwise, so it is called.
