@@ -21,9 +21,10 @@ from pallas_kernels.mosaic.rows.rope import turned
 # Each thread holds this many features of a head: one access to each half.
 _FEATURES = 16
 _HEAD_DIMS = 64, 128, 256, 512
-_FORWARD_HEADS, _BACKWARD_HEADS = 2, 2
+# How many heads share a block's angles. The backward pass is faster with the registers that a second would take.
+_FORWARD_HEADS, _BACKWARD_HEADS = 2, 1
 # A block sums this many tiles into its share of the weight's gradient.
-_TILES_PER_SHARE = 4
+_TILES_PER_SHARE = 8
 
 
 def serves(shape: tuple[int, ...], rotary_dim: int) -> bool:
