@@ -15,6 +15,7 @@ from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.ops.fp8 import quantize
 from pallas_kernels.ops.linear import matmuls
 from pallas_kernels.ops.linear.contraction import Contraction, Matrix
+from pallas_kernels.ops.linear.narrow import narrow_linear, token_parts
 from pallas_kernels.ops.linear.weight import Weight, in_turn, run_with_weights
 from pallas_kernels.ops.nvfp4.kernel import Nvfp4Kernel
 from pallas_kernels.ops.wanted import Wanted
@@ -32,7 +33,8 @@ def linear(x: jax.Array, weight: Weight, *, fp8: bool = False, implementation: I
         y = weight.base.multiply(x) + (linear(x, Weight(None, None, weight.lora)) if weight.lora else 0)
         return y if weight.bias is None else add_bias(y, weight.bias)
     if not (fp8 or weight.lora or weight.is_quantized):
-        return matmuls.forward(Contraction(), x, [weight])[0]
+        parts = token_parts(x, weight, implementation)
+        return narrow_linear(x, weight, parts) if parts > 1 else matmuls.forward(Contraction(), x, [weight])[0]
     options: dict[str, Any] = {"fp8": fp8, "dtype": x.dtype, "implementation": implementation}
     op = FP8_OP if fp8 else "lora_linear" if weight.lora else "linear"
     return run_with_weights(op, on_device, x, [weight], "i o", summed="i", **options)
