@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-E4M3 = jnp.float8_e4m3fn
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 LARGEST = 448.0  # 1.75 * 2**8
 
 # From float32 matrices to others of their shape, element by element.

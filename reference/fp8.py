@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from reference.loss import naive_cross_entropy
 from reference.mlp import ACTIVATIONS
 
 
@@ -66,3 +67,34 @@ def gated_mlp_step(
     dgate, dup = (between(dh * (between(each) if save_product else each)) for each in derivatives)
     dx = dgate @ rounded(gate_kernel).T + dup @ rounded(up_kernel).T
     return y, (dx, x.T @ dgate, x.T @ dup, between(h).T @ dy)
+
+
+def linear_cross_entropy_step(
+    x: jax.Array, weight: jax.Array, labels: jax.Array, bias: jax.Array, cotangent: jax.Array, **options: Any
+) -> tuple[dict[str, jax.Array], tuple[jax.Array, ...]]:
+    """`naive_cross_entropy`'s results and the three gradients, for float32 matrices and a `[vocabulary, hidden]` weight."""
+    table = rounded(weight, (0, 1))
+    logits = rounded(x) @ table.T + bias
+    found = naive_cross_entropy(logits, labels, **options)
+    whole = jax.grad(lambda z: (naive_cross_entropy(z, labels, **options)["loss"] * cotangent).sum())(logits)
+    even = jnp.zeros_like(whole) if options.get("softcap") else _smoothing_term(logits, labels, cotangent, options)
+    target = jnp.abs(jnp.take_along_axis(whole - even, jnp.maximum(labels, 0)[:, None], axis=1))
+    ratios = jnp.where(target == 0, 0, (whole - even) / target)
+    _, exponent = jnp.frexp(jnp.abs(ratios).max(axis=1, keepdims=True))
+    ratios = lax.optimization_barrier(jnp.ldexp(ratios, 15 - exponent).astype(jnp.float8_e5m2)).astype(x.dtype)
+    ratios = jnp.ldexp(ratios, exponent - 15)
+    dx, dweight = (ratios @ table) * target + even @ weight, ratios.T @ rounded(x * target, (0, 1)) + even.T @ x
+    return found, (dx, dweight, (ratios * target + even).sum(axis=0))
+
+
+def _smoothing_term(logits: jax.Array, labels: jax.Array, cotangent: jax.Array, options: dict[str, Any]) -> jax.Array:
+    """The part of the logits' gradient that is the same for all classes but for their weights. It is not rounded."""
+    classes, kept = logits.shape[1], labels >= 0
+    scale = options.get("logit_scale", 1.0) / options.get("temperature", 1.0)
+    weights = jnp.asarray(options.get("ce_weight", jnp.ones(classes)))
+    per_token = kept * cotangent * options.get("token_weights", 1.0) * scale
+    if options.get("use_token_scaling"):
+        per_token *= jax.nn.softmax(logits * scale)[jnp.arange(len(labels)), labels]
+    if options.get("reduction", "mean") == "mean":
+        per_token /= (weights[labels] * kept).sum()
+    return -options.get("label_smoothing", 0.0) / classes * per_token[:, None] * weights[None]

@@ -22,6 +22,7 @@ Store = Literal["nothing", "exponentials", "exponentials times cap slope"]
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = -1e38
+_STORED = jnp.bfloat16
 
 
 class Logits(NamedTuple):
@@ -34,6 +35,7 @@ class Logits(NamedTuple):
     transform: Transform
     class_columns: jax.Array | None  # None if they fill whole tiles
     class_weights: jax.Array | None  # only for smoothing; 0 in the padding
+    row_scale: jax.Array | None = None  # of the product of FP8 operands
 
 
 class Part(NamedTuple):
@@ -53,6 +55,7 @@ class Exponentials(NamedTuple):
     weighted: Any  # each row's sum of class weight times z
     argmax: Any
     tile_moments: Any  # like `tile_sums`, of (z - shift) * exp(z - shift)
+    target: Any = None  # in FP8, each row's z at its target, or 0
 
 
 class _Strip(NamedTuple):
@@ -91,10 +94,9 @@ def exponentials(
     """One pass over the logits. `column` is each row's target, or -1."""
     rows, columns = logits.x.shape[0], logits.weight.shape[logits.class_axis]
     per_tile = jax.ShapeDtypeStruct((-(-columns // TILE_COLUMNS), rows), jnp.float32)
-    stored = None if store == "nothing" else jax.ShapeDtypeStruct((rows, columns), logits.x.dtype)
-    out_type = Exponentials(
-        stored, *(per_tile if on else None for on in (True, largest or argmax, weighted, argmax, moment))
-    )
+    stored = None if store == "nothing" else jax.ShapeDtypeStruct((rows, columns), _STORED)
+    wanted = True, largest or argmax, weighted, argmax, moment, logits.row_scale is not None
+    out_type = Exponentials(stored, *(per_tile if on else None for on in wanted))
     epilogue = functools.partial(_exponentials_epilogue, store)
     _, found = _over_logits(epilogue, logits, column, [shift], name="loss_exponentials", out_type=out_type)
     if argmax:
@@ -104,6 +106,7 @@ def exponentials(
     return found._replace(
         largest=None if found.largest is None else found.largest.max(axis=0),
         weighted=None if found.weighted is None else found.weighted.sum(axis=0),
+        target=None if found.target is None else found.target.sum(axis=0),
     )
 
 
@@ -223,6 +226,7 @@ def _exponentials_epilogue(
     total: Any = 0.0
     weighted: Any = 0.0
     moment: Any = 0.0
+    target: Any = 0.0
     largest: Any = None
     argmax: Any = None
     for index, strip in enumerate(strips):
@@ -238,6 +242,8 @@ def _exponentials_epilogue(
             largest = best if index == 0 else jnp.maximum(largest, best)
         if out.weighted is not None:
             weighted += (strip.z * strip.class_weights).sum(axis=1)
+        if out.target is not None:
+            target += jnp.where(strip.is_other, 0.0, strip.z).sum(axis=1)
         exponent = _log2_over(others, shift)
         values = jnp.exp2(exponent)
         total += values.sum(axis=1)
@@ -245,7 +251,7 @@ def _exponentials_epilogue(
             moment += (values * jnp.maximum(exponent, LEAST_LOG)).sum(axis=1)
         if store != "nothing":
             tile.store(out.stored, strip.left, values if store == "exponentials" else strip.times_cap_slope(values))
-    for ref, values in zip(out[1:], (total, largest, weighted, argmax, moment / _LOG2_E), strict=True):
+    for ref, values in zip(out[1:], (total, largest, weighted, argmax, moment / _LOG2_E, target), strict=True):
         if ref is not None:
             ref[tile.column_tile, tile.rows] = values
 
@@ -276,11 +282,13 @@ def _over_logits(
     def with_logits(tile: Tile, inputs: Any, overwritten: Any, outputs: Any) -> None:
         (bias, class_weights), scalar_refs = inputs
         offset, class_columns = (None if ref is None else ref[0] for ref in scalar_refs)
-        target, values = tile.per_row
+        target, values, row_scale = tile.per_row
 
         def strips() -> Iterator[_Strip]:
             for left, (z,) in tile.strips():
                 first = left if offset is None else left + offset
+                if row_scale is not None:
+                    z *= across_strip(row_scale)
                 if bias is not None:
                     z += tile.per_column(bias, first)
                 cap_slope = None
@@ -300,7 +308,8 @@ def _over_logits(
         with_logits,
         logits.x,
         [logits.weight],
-        per_row=(column, per_row),
+        per_row=(column, per_row, logits.row_scale),
+        stores=_STORED,
         inputs=(per_column, jax.tree.map(lambda s: jnp.reshape(s, 1).astype(jnp.int32), scalars)),
         rhs_transposed=logits.class_axis == 0,
         window=window,

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.matmul.loop import COPIER, MainLoop, scratch
-from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
+from pallas_kernels.mosaic.matmul.operands import OperandFormat, Operands
 from pallas_kernels.mosaic.matmul.order import DepthGroups, Groups, RowGroups, TileOrder, Window
 from pallas_kernels.mosaic.scheduler import TileQueue, run_persistent
 from pallas_kernels.mosaic.tile import Ref, Tile
@@ -37,7 +37,8 @@ def matmul(
 ) -> tuple[Any, Any]:
     """Multiplies `lhs` by each array in `rhs`, and hands the float32 results to `epilogue` tile by tile.
 
-    Every 16-bit matrix has, as stored, a multiple of 8 rows and of 64 columns. Tiles may overhang the edges.
+    Every matrix has, as stored, a multiple of 8 rows and of 64 columns, or 128 in FP8. Tiles may overhang the edges.
+    FP8 sums keep only about 14 bits, so they should be short and of mixed signs.
 
     Args:
       epilogue: Called as `epilogue(tile, inputs, overwritten, outputs)` with a `Tile` and three trees of references.
@@ -68,7 +69,8 @@ def matmul(
     fixed: Any = window._replace(**{field: getattr(whole, field) for field in traced})
     extra_steps = sum(form.steps_of(operands) for operands in extra)
     tiles = TileOrder(fixed, form.tile_columns).count * (len(groups.sizes) if groups and lhs_transposed else 1)
-    flops = 2 * fixed.rows * fixed.columns * (fixed.depth + extra_steps * DEPTH) * len(rhs)
+    flops = 2 * fixed.rows * fixed.columns * (fixed.depth + extra_steps * form.depth) * len(rhs)
+    flops //= 2 // lhs.dtype.itemsize  # FP8 runs at twice the rate
 
     def body(queue: TileQueue, read: Any, overwritten: Any, outputs: Any, shared: Any) -> None:
         lhs_ref, rhs_refs, extra_refs, bounds_ref, input_refs, row_refs, group_refs = read

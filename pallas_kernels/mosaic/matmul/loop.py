@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
+from pallas_kernels.mosaic.matmul.operands import OperandFormat, Operands
 from pallas_kernels.mosaic.matmul.order import Place, TileOrder, Window
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.scheduler import PAIR, TileQueue
@@ -63,9 +63,9 @@ class MainLoop:
             columns = _aligned(window.column_offset + left, form.tile_columns)
 
             def copy_step(operands: Operands, first: Index, depth_offset: Index, step: Index) -> None:
-                start = step * DEPTH if place.depth is None else place.depth[0] + step * DEPTH
-                filled = copy_rows(operands.lhs, top, _aligned(start, DEPTH), first + step, form.lhs_axes)
-                depth = _aligned(depth_offset + start, DEPTH)
+                start = step * form.depth if place.depth is None else place.depth[0] + step * form.depth
+                filled = copy_rows(operands.lhs, top, _aligned(start, form.depth), first + step, form.lhs_axes)
+                depth = _aligned(depth_offset + start, form.depth)
                 for index, stored in enumerate(operands.rhs):
                     operand = stored.at[place.group] if len(stored.shape) == 3 else stored
                     piece, slot = operand.at[form.rhs_axes(depth, columns)], ring.at(first + step).rhs.at[index]

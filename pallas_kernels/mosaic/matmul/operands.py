@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled
 
 TILE_COLUMNS = 256  # shared equally among the right operands
-DEPTH = 64  # of one step
+DEPTH = 64  # of one step, in 16 bits
 
 
 class Operands(NamedTuple):
@@ -19,7 +19,7 @@ class Operands(NamedTuple):
 
 
 class OperandFormat(NamedTuple):
-    """16-bit matrices, which wgmma reads in either orientation."""
+    """16-bit matrices, which wgmma reads in either orientation, or FP8 ones with the depth last."""
 
     dtype: jnp.dtype
     rhs_count: int
@@ -30,6 +30,10 @@ class OperandFormat(NamedTuple):
     def tile_columns(self) -> int:
         return TILE_COLUMNS // self.rhs_count
 
+    @property
+    def depth(self) -> int:
+        return DEPTH * 2 // self.dtype.itemsize
+
     def lhs_axes(self, rows: Any, depth: Any) -> tuple[Any, Any]:
         """Two sizes or slices in the order in which the left operand is stored, or back."""
         return (depth, rows) if self.lhs_transposed else (rows, depth)
@@ -38,7 +42,7 @@ class OperandFormat(NamedTuple):
         return (columns, depth) if self.rhs_transposed else (depth, columns)
 
     def steps(self, depth: Index) -> Index:
-        steps = pl.cdiv(depth, DEPTH)
+        steps = pl.cdiv(depth, self.depth)
         return max(steps, 1) if isinstance(steps, int) else jnp.maximum(steps, 1)
 
     def steps_of(self, operands: Operands) -> int:
@@ -46,7 +50,7 @@ class OperandFormat(NamedTuple):
 
     def slots(self, stages: int) -> Operands:
         """The ring: for each stage, two warpgroups' rows of the left operand and a tile of each right one."""
-        shapes = (2, GROUP_ROWS, DEPTH), (self.rhs_count, *self.rhs_axes(DEPTH, self.tile_columns))
+        shapes = (2, GROUP_ROWS, self.depth), (self.rhs_count, *self.rhs_axes(self.depth, self.tile_columns))
         return Operands(*(swizzled((stages, *shape), self.dtype) for shape in shapes))
 
     def multiply(self, accumulators: Sequence[Ref], lhs: Ref, rhs: Ref) -> None:

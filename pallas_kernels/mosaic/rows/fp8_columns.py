@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.fp8_scales import E4M3
+from pallas_kernels.fp8_scales import E4M3, E5M2
 from pallas_kernels.mosaic import rows
 
 _WORD = 4  # bytes
@@ -41,14 +41,15 @@ def largest(matrix: jax.Array) -> jax.Array:
 
 
 def transposed(matrix: jax.Array, per_row: jax.Array | None, per_column: jax.Array | None) -> jax.Array:
-    """`(matrix * per_row[:, None] * per_column).T` in E4M3. The cast saturates."""
+    """`(matrix * per_row[:, None] * per_column).T` in E4M3. The cast saturates. Without factors, E5M2 stays so."""
     count, width = matrix.shape
+    dtype = matrix.dtype if matrix.dtype == E5M2 and per_row is None and per_column is None else E4M3
 
     def visit(piece: rows.Piece, tile: jax.Array, left: jax.Array, parts: list[jax.Array], ref: Any, out: Any) -> None:
         if ref is not None:
             factors = piece.load_per_column(ref, left)
             parts = [part.astype(jnp.float32) * factors for part in parts]
-        bits = (lax.bitcast_convert_type(part.astype(E4M3), jnp.uint8).astype(jnp.uint32) for part in parts)
+        bits = (lax.bitcast_convert_type(part.astype(dtype), jnp.uint8).astype(jnp.uint32) for part in parts)
         words = functools.reduce(jnp.bitwise_or, (byte << 8 * place for place, byte in enumerate(bits)))
 
         def turn(stash: Any) -> None:
@@ -61,7 +62,7 @@ def transposed(matrix: jax.Array, per_row: jax.Array | None, per_column: jax.Arr
 
     result = jax.ShapeDtypeStruct((width, count // _WORD, 1), jnp.uint32)
     words = _over_tiles("fp8_transpose", visit, matrix, per_row, per_column, result)
-    return lax.bitcast_convert_type(words, E4M3).reshape(width, count)
+    return lax.bitcast_convert_type(words, dtype).reshape(width, count)
 
 
 def _over_tiles(

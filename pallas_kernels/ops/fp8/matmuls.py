@@ -42,7 +42,7 @@ class Fp8Kernel(NamedTuple):
 
 def multiply(tokens: Scaled, kernel: Scaled, bias: jax.Array | None = None) -> Scaled:
     """`tokens @ kernel.T + bias`, with the scales and the bias still to apply."""
-    result = _unscaled(tokens.values, kernel.values, tokens.dtype)
+    result = unscaled(tokens.values, kernel.values, tokens.dtype)
     return Scaled(tokens.dtype, result, tokens.rows, kernel.rows, bias)
 
 
@@ -55,7 +55,7 @@ def contract_tokens(implementation: Implementation, left: Scaled, right: Scaled,
     scale, shares = _as_shares(left.rows * right.rows)
     of_left, of_right = (shares, None) if left.values.shape[1] <= right.values.shape[1] else (None, shares)
     turned = functools.partial(quantize.transposed, implementation)
-    result = _unscaled(turned(left.values, of_left), turned(right.values, of_right), dtype)
+    result = unscaled(turned(left.values, of_left), turned(right.values, of_right), dtype)
     return (result * scale.astype(result.dtype)).astype(dtype)
 
 
@@ -65,7 +65,7 @@ def _as_shares(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
     return scale, scales * inverse
 
 
-def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
+def unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
     """`left @ right.T`. It is past float16's range, so only for bfloat16 results is it narrower than float32."""
     axes, dtype = (((1,), (1,)), ((), ())), jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
     # XLA turns a matmul with a vector into a sum of its own, which refuses the algorithm.
@@ -73,7 +73,7 @@ def _unscaled(left: jax.Array, right: jax.Array, dtype: DTypeLike) -> jax.Array:
         return lax.dot_general(left, right, axes, _PROMOTED, preferred_element_type=dtype)
     # On a GPU, XLA would skip a rounding that it sees widened again.
     left, right = lax.optimization_barrier(left), lax.optimization_barrier(right)
-    # float16 holds every E4M3 value, and all GPUs with tensor cores multiply it.
+    # float16 holds every FP8 value, and all GPUs with tensor cores multiply it.
     left, right = left.astype(jnp.float16), right.astype(jnp.float16)
     result = lax.dot_general(left, right, axes, lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     return quantize.rounded_to(result, dtype).astype(dtype)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import device, dispatch, fp8_scales
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.fp8_scales import E4M3, LARGEST, Formula, Scaled
+from pallas_kernels.fp8_scales import E4M3, Formula, Scaled
 from pallas_kernels.mosaic.rows import fp8 as kernels
 from pallas_kernels.mosaic.rows import fp8_columns
 
@@ -21,13 +21,16 @@ def has_fp8(gpu: device.Gpu | None) -> bool:
     return gpu is not None and gpu.capability >= _FP8_FROM
 
 
+def hardware_obstacle(gpu: device.Gpu) -> str | None:
+    return None if has_fp8(gpu) else "GPUs have FP8 only from compute capability 8.9 on"
+
+
 def choose(
     op: str, requested: Implementation | None, x: jax.Array, passes: Sequence[tuple[int, int, DTypeLike]]
 ) -> Implementation:
     """`passes` has the width, the number of results and their dtype for each pass that the op's kernels must serve."""
     obstacles = [kernels.obstacle((len(x), width), results, held) for width, results, held in passes]
-    if not has_fp8(device.current_gpu(x) or device.target_gpu()):
-        obstacles.insert(0, "GPUs have FP8 only from compute capability 8.9 on")
+    obstacles.insert(0, hardware_obstacle(device.current_gpu(x) or device.target_gpu()))
     return dispatch.choose(op, requested, x, obstacle=next(filter(None, obstacles), None))
 
 
@@ -45,14 +48,14 @@ def by_columns(implementation: Implementation, matrix: jax.Array) -> Scaled:
         scale, inverse = fp8_scales.scale_and_inverse(fp8_columns.largest(matrix))
         return Scaled(matrix.dtype, fp8_columns.transposed(matrix, None, inverse), scale)
     scale, inverse = fp8_scales.scale_and_inverse(largest(matrix, 0))
-    return Scaled(matrix.dtype, _rounded(matrix, inverse[None]).T, scale)
+    return Scaled(matrix.dtype, _cast(matrix, inverse[None]).T, scale)
 
 
 def transposed(implementation: Implementation, values: jax.Array, per_row: jax.Array | None) -> jax.Array:
-    """Of E4M3 values, each row times its factor of at most 1."""
+    """Of FP8 values, or in E4M3 if each row is multiplied by a factor that keeps it within range."""
     if _turns_in_a_kernel(implementation, values):
         return fp8_columns.transposed(values, per_row, None)
-    return values.T if per_row is None else _rounded(values, per_row[:, None]).T
+    return values.T if per_row is None else _cast(values, per_row[:, None]).T
 
 
 def results_by_rows(
@@ -71,9 +74,14 @@ def results_by_rows(
     for result in formula(*(operand.widened() for operand in given)):
         result = rounded_to(result, held)
         scale, inverse = fp8_scales.scale_and_inverse(largest(result, 1))
-        # On a GPU, XLA would skip the rounding for a reader that widens the values again.
-        quantized.append(Scaled(given[0].dtype, lax.optimization_barrier(_rounded(result, inverse[:, None])), scale))
+        quantized.append(Scaled(given[0].dtype, rounded(result, inverse[:, None]), scale))
     return quantized
+
+
+def rounded(matrix: jax.Array, factor: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
+    """`matrix * factor` in FP8."""
+    # On a GPU, XLA would skip the rounding for a reader that widens the values again.
+    return lax.optimization_barrier(_cast(matrix, factor, dtype))
 
 
 def largest(values: jax.Array, axis: int) -> jax.Array:
@@ -93,9 +101,10 @@ def _turns_in_a_kernel(implementation: Implementation, matrix: jax.Array) -> boo
     return implementation == "mosaic" and fp8_columns.serves(matrix.shape)
 
 
-def _rounded(matrix: jax.Array, inverse: jax.Array) -> jax.Array:
+def _cast(matrix: jax.Array, factor: jax.Array, dtype: DTypeLike = E4M3) -> jax.Array:
     # XLA may compute the matrix twice with different roundings, and its cast does not saturate.
-    return jnp.clip(matrix.astype(jnp.float32) * inverse, -LARGEST, LARGEST).astype(E4M3)
+    limit = float(jnp.finfo(dtype).max)
+    return jnp.clip(matrix.astype(jnp.float32) * factor, -limit, limit).astype(dtype)
 
 
 def _same(matrix: jax.Array) -> list[jax.Array]:

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.fp8_scales import E5M2
+from pallas_kernels.ops.loss import fp8_head
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
-from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient
+from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient, padded_to
 from pallas_kernels.ops.loss.options import Chunking, LossOptions
 from pallas_kernels.ops.loss.packing import TokenPacking, even_chunk
 from pallas_kernels.ops.loss.row_passes import LogitRows
@@ -31,12 +33,15 @@ class BlockPath:
     """It has the functions of `kernel_path`."""
 
     implementation: Implementation
+    fp8: bool = False
 
     @property
     def ROW_MULTIPLE(self) -> int:
         return self._alignment
 
-    def aligned(self, x: jax.Array, head: LocalHead) -> tuple[jax.Array, LocalHead]:
+    def aligned(self, x: jax.Array, head: LocalHead, fp8: bool) -> tuple[jax.Array, LocalHead]:
+        if fp8 and self.implementation == "mosaic":
+            return padded_to(fp8_head.ALIGNMENT, x, head)
         return x, head.padded(round_up(head.columns, self._alignment), head.hidden)
 
     def default_chunk(self, head: LocalHead, low_memory: bool) -> int:
@@ -50,7 +55,7 @@ class BlockPath:
         return True
 
     def leaves_out_smoothing(self, options: LossOptions) -> bool:
-        return False
+        return self.fp8 and options.transform.softcap is None
 
     def _rows(
         self, x: jax.Array, head: LocalHead, column: jax.Array, active: jax.Array, options: LossOptions
@@ -84,7 +89,8 @@ class BlockPath:
         chunking: Chunking,
     ) -> Gradients[jax.Array | None]:
         accum_dtype, wanted = chunking.accum_dtype, Gradients(*(dtype is not None for dtype in dtypes))
-        packing = TokenPacking.of(kept, even_chunk(kept.size, chunking.chunk_size or _LOW_MEMORY_ROWS))
+        most, multiple = chunking.chunk_size or _LOW_MEMORY_ROWS, self._alignment if self.fp8 else 1
+        packing = TokenPacking.of(kept, even_chunk(kept.size, most, multiple))
         width = even_chunk(head.columns, max(self._small_block // packing.chunk, 1), self._alignment)
         width = min(width, head.columns)
         parts, overlaps = -(-head.columns // width), head.columns % width != 0
@@ -131,7 +137,7 @@ class BlockPath:
     @property
     def _alignment(self) -> int:
         """cuBLAS has no fast matmul for other sizes."""
-        return 8 if self.implementation == "mosaic" else 1
+        return (fp8_head.ALIGNMENT if self.fp8 else 8) if self.implementation == "mosaic" else 1
 
     @property
     def _small_block(self) -> int:
@@ -139,6 +145,9 @@ class BlockPath:
 
 
 def _gradient_block(rows: LogitRows, slopes: Slopes, dtype: jnp.dtype, in_range: bool = False) -> LogitGradient:
+    if slopes.row_scale is not None:
+        # On a GPU, XLA would skip the rounding for a reader that widens the values again.
+        return LogitGradient(lax.optimization_barrier(rows.gradient(slopes, jnp.dtype(E5M2))), slopes.row_scale)
     factor, undo = (1.0, None) if in_range else within_range(slopes.bounds(rows.classes), dtype)
     return LogitGradient(rows.gradient(slopes.times(factor), dtype, in_place=True), scale=undo)
 

@@ -27,6 +27,7 @@ class RowSums(NamedTuple):
     best: jax.Array | None = None  # with argmax: the largest z
     best_column: jax.Array | None = None  # and its lowest column
     moment: jax.Array | None = None  # with entropy: the sum of (z - shift) * exp(z - shift), without the target
+    target: jax.Array | None = None  # the target's z or 0, where only the matmul itself rounds it like the others
 
 
 class Statistics(NamedTuple):
@@ -51,15 +52,20 @@ class Slopes(NamedTuple):
     target: jax.Array
     smoothing: jax.Array | None
     tilt: jax.Array | None
+    row_scale: jax.Array | None = None  # multiplies all that, once it is rounded to E5M2
+
+    @property
+    def for_kernels(self) -> list[Any]:
+        return list(self[:-1])
 
     def bounds(self, classes: Classes) -> jax.Array:
         """For each token, a value that no entry of its gradient exceeds."""
-        heaviest = 1 if classes.weights is None else jnp.abs(classes.weights).max()
+        heaviest = classes.heaviest
         terms = self.softmax, self.target, self.tilt, None if self.smoothing is None else self.smoothing * heaviest
         return jnp.abs(jnp.stack(jax.tree.leaves(terms))).sum(axis=0)
 
     def times(self, factor: jax.Array | float) -> "Slopes":
-        return Slopes(self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:]))
+        return Slopes(self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:-1]), self.row_scale)
 
 
 class Shares[T](NamedTuple):
@@ -108,7 +114,7 @@ def over_shards(sums: RowSums, options: LossOptions) -> RowSums:
 def statistics(sums: RowSums, target_logit: jax.Array, classes: Classes, options: LossOptions) -> Statistics:
     """Joins the shards' sums with the capped target logit, which every shard holds."""
     axes = options.vocab_axis
-    shift, rest, weighted, _, _, moment = over_shards(sums, options)
+    shift, rest, weighted, _, _, moment, _ = over_shards(sums, options)
     log_rest = jnp.log(rest)
     logsumexp = jnp.logaddexp(target_logit, shift + log_rest)
     rounded_off = lax.stop_gradient(jnp.logaddexp(target_logit - logsumexp, (shift - logsumexp) + log_rest))

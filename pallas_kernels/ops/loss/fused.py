@@ -42,6 +42,7 @@ def fused_linear_cross_entropy(
     chunk_size: int | None = None,
     low_memory: bool = False,
     keep_logits: bool = False,
+    fp8: bool = False,
     implementation: Implementation | None = None,
 ) -> Any:
     """The cross-entropy of the logits `x @ weight.T + bias`, with gradients for `x`, `weight` and `bias`.
@@ -77,6 +78,7 @@ def fused_linear_cross_entropy(
       chunk_size: About how many tokens' logits exist at a time. The fused kernels round it up to a multiple of 256.
       low_memory: Recompute the logits in the backward pass, which takes a third more time and little memory.
       keep_logits: Under "none", keep a `[tokens, vocabulary]` array for the backward pass, which spares it a matmul.
+      fp8: Run all three matmuls in FP8, an adapter's `lora_b` included. Every result is that of the rounded logits.
       implementation: "mosaic", "xla", or None for the fastest that serves these arguments.
 
     Returns:
@@ -91,6 +93,7 @@ def fused_linear_cross_entropy(
         lse_square_scale=lse_square_scale,
         label_smoothing=label_smoothing,
         token_factor=formulas.target_probability if use_token_scaling else None,
+        fp8=bool(fp8),
         return_z_loss=return_z_loss,
         return_token_accuracy=return_token_accuracy,
         return_predicted_tokens=return_predicted_tokens,

@@ -1,7 +1,7 @@
 """The linear layer in front of the fused loss, and its three matmuls."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.fp8_scales import E5M2
 from pallas_kernels.ops.checks import float_array, require_choice
 from pallas_kernels.ops.linear.contraction import Contraction, Term
 from pallas_kernels.ops.loss.options import LossOptions
 from pallas_kernels.ops.loss.targets import Classes, at_columns
+from pallas_kernels.ops.tiling.loop import round_up
 from pallas_kernels.varying import vary, varying_axes
 
 WeightLayout = Literal["VH", "HV"]
@@ -60,7 +62,7 @@ class LocalHead:
         weight = jnp.pad(self.weight, self.oriented((0, extra), (0, hidden - self.hidden)))
         return dataclasses.replace(self, weight=weight, bias=bias, classes=self.classes._replace(weights=weights))
 
-    def part(self, start: jax.Array, columns: int) -> "LocalHead":
+    def part(self, start: jax.Array, columns: int) -> Self:
         """The head of `columns` classes from `start` on."""
         bias, weights = jax.tree.map(
             lambda vector: lax.dynamic_slice_in_dim(vector, start, columns), (self.bias, self.classes.weights)
@@ -76,17 +78,19 @@ class LocalHead:
 
     def target_logits(self, x: jax.Array, column: jax.Array, options: LossOptions) -> jax.Array:
         """Each token's capped logit at its target, from whichever shard holds it."""
-        if self.class_axis == 0:
-            logits = self._logits_at(x, column)
-        else:
-            # Columns are read an element at a time. In order, neighbours share their memory traffic.
-            order = jnp.argsort(column)
-            ordered = self._logits_at(lax.optimization_barrier(x[order].T), column[order])
-            logits = jnp.zeros_like(ordered).at[order].set(ordered, unique_indices=True)
+        logits = self._at_targets(x, column)
         logits = jnp.where(column >= 0, logits, 0)
         if self.bias is not None:
             logits += at_columns(self.bias, column)
         return vary(options.transform(lax.psum(logits, options.vocab_axis)), varying_axes(logits))
+
+    def _at_targets(self, x: jax.Array, column: jax.Array) -> jax.Array:
+        if self.class_axis == 0:
+            return self._logits_at(x, column)
+        # Columns are read an element at a time. In order, neighbours share their memory traffic.
+        order = jnp.argsort(column)
+        ordered = self._logits_at(lax.optimization_barrier(x[order].T), column[order])
+        return jnp.zeros_like(ordered).at[order].set(ordered, unique_indices=True)
 
     def _logits_at(self, x: jax.Array, column: jax.Array) -> jax.Array:
         """One dot product for each token; the tokens of `x` lie along the weight's class axis."""
@@ -107,7 +111,7 @@ class LocalHead:
 class LogitGradient(NamedTuple):
     """A block of the logits' gradient, with its scales kept apart so that they cost no pass over it."""
 
-    matrix: jax.Array  # in the activations' dtype
+    matrix: jax.Array  # in the activations' dtype, or E5M2
     row_scale: jax.Array | None = None  # applied to the small operand of each matmul
     scale: jax.Array | None = None  # a scalar, applied to each matmul
 
@@ -123,7 +127,8 @@ class LogitGradient(NamedTuple):
     ) -> Gradients[jax.Array | None]:
         """The wanted gradients of this block, in float32. Those of weight and bias are added to any `totals`."""
         row_scale = 1.0 if self.row_scale is None else self.row_scale[:, None]
-        scaled_x = (x.astype(x.dtype if self.row_scale is None else jnp.float32) * row_scale).astype(x.dtype)
+        dtype = jnp.float32 if self.matrix.dtype == E5M2 else x.dtype
+        scaled_x = (x.astype(x.dtype if self.row_scale is None else jnp.float32) * row_scale).astype(dtype)
         # Where it can, the matmul adds to the total itself.
         _, total, bias_total = totals or (None, None, None)
         in_place = total if total is not None and total.dtype == jnp.float32 and self.scale is None else None
@@ -135,6 +140,12 @@ class LogitGradient(NamedTuple):
         dx, *summed = gradients if self.scale is None else jax.tree.map(lambda each: each * self.scale, gradients)
         pending = zip((total if in_place is None else None, bias_total), summed, strict=True)
         return Gradients(dx, *(new if old is None else old + new.astype(old.dtype) for old, new in pending))
+
+
+def padded_to(multiple: int, x: jax.Array, head: LocalHead) -> tuple[jax.Array, LocalHead]:
+    """With zeros added up to a `multiple` of hidden features and of columns."""
+    hidden, columns = round_up(max(head.hidden, 1), multiple), round_up(head.columns, multiple)
+    return jnp.pad(x, ((0, 0), (0, hidden - head.hidden))), head.padded(columns, hidden)
 
 
 def checked_head(

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.fp8_scales import E5M2
 from pallas_kernels.mosaic.epilogues import loss as kernels
-from pallas_kernels.ops.loss import formulas
+from pallas_kernels.ops.fp8 import quantize
+from pallas_kernels.ops.loss import formulas, fp8_head
 from pallas_kernels.ops.loss.block_path import BlockPath
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
-from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient
+from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient, padded_to
 from pallas_kernels.ops.loss.options import Chunking, LossOptions
 from pallas_kernels.ops.loss.packing import TokenPacking
 from pallas_kernels.ops.loss.row_passes import LogitRows
@@ -32,10 +34,14 @@ _BLOCK_LOGITS = 3 * 2**28  # 1.5 GiB
 _LOW_MEMORY_LOGITS = 2**27
 
 
-def aligned(x: jax.Array, head: LocalHead) -> tuple[jax.Array, LocalHead]:
-    hidden = round_up(max(head.hidden, 1), kernels.ALIGNMENT)
-    columns = round_up(head.columns, kernels.ALIGNMENT)
-    return jnp.pad(x, ((0, 0), (0, hidden - head.hidden))), head.padded(columns, hidden)
+def serves_fp8(options: LossOptions, chunking: Chunking) -> bool:
+    """Only where the logits are computed once, and their gradient is a multiple of the exponentials."""
+    is_once = not chunking.low_memory and (options.reduction != "none" or chunking.keep_logits)
+    return is_once and not (options.transform.softcap and options.label_smoothing)
+
+
+def aligned(x: jax.Array, head: LocalHead, fp8: bool) -> tuple[jax.Array, LocalHead]:
+    return padded_to(fp8_head.ALIGNMENT if fp8 else kernels.ALIGNMENT, x, head)
 
 
 def default_chunk(head: LocalHead, low_memory: bool) -> int:
@@ -85,13 +91,18 @@ def scan_logits(
         shift = jnp.where(overflowed, jnp.maximum(found.largest, shift), shift)
         found = kernels.redo_exponentials(found, overflowed, logits, column, shift, store=store)
     sums = RowSums(shift, found.tile_sums.sum(axis=0), found.weighted, found.largest if argmax else None, found.argmax)
-    sums = sums._replace(moment=None if found.tile_moments is None else found.tile_moments.sum(axis=0))
+    moment = None if found.tile_moments is None else found.tile_moments.sum(axis=0)
+    sums = sums._replace(moment=moment, target=found.target)
 
     def gradient(slopes: Slopes, _: bool) -> LogitGradient:
         row_scale = slopes.softmax * jnp.exp(shift - slopes.logsumexp)
         cap_slope = transform.times_cap_slope(jnp.ones_like(target_logit), target_logit)
         if not second_pass:
-            return _with_target(found.stored, column, row_scale, cap_slope * slopes.target, shift - slopes.logsumexp)
+            block = _with_target(found.stored, column, row_scale, cap_slope * slopes.target, shift - slopes.logsumexp)
+            if slopes.row_scale is None:
+                return block
+            assert block.row_scale is not None
+            return LogitGradient(quantize.rounded(block.matrix, block.row_scale[:, None], E5M2), slopes.row_scale)
         assert slopes.smoothing is not None
         exponentials, weights = found.stored.astype(jnp.float32), head.classes.dense_weights(head.columns)
         matrix = row_scale[:, None] * exponentials - slopes.smoothing[:, None] * weights[None]
@@ -137,7 +148,7 @@ def recomputed_gradients(
 
     def one_part(index: jax.Array, totals: Gradients) -> Gradients:
         part = kernels.Part(rows, index * width, jnp.minimum(width, head.columns - index * width))
-        block = kernels.logit_gradient(logits, part, width, column, list(slopes))
+        block = kernels.logit_gradient(logits, part, width, column, slopes.for_kernels)
         dx, dweight, dbias = totals
         if dx is not None:
             dx = kernels.add_x_gradient(dx, block, logits, part)
@@ -161,6 +172,9 @@ def _logits(x: jax.Array, head: LocalHead, options: LossOptions) -> kernels.Logi
     whole_tiles = not options.vocab_axis and options.vocab_size == round_up(head.columns, kernels.TILE_COLUMNS)
     weights = head.classes.dense_weights(head.columns) if options.label_smoothing else None
     count = None if whole_tiles else head.classes.class_count
+    if isinstance(head, fp8_head.Fp8Head):
+        tokens = head.operand(x)
+        return kernels.Logits(tokens.values, head.by_class, 0, head.bias, options.transform, count, weights, tokens.rows)
     return kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
 
 

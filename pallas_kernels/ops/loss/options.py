@@ -73,6 +73,7 @@ class LossOptions:
     divergence: Divergence | None = None
     # Under "none", the entropy and the logsumexp are then returned with gradients.
     needs_entropy: bool = False
+    fp8: bool = False
     return_log_prob: bool = False
     return_z_loss: bool = False
     return_token_accuracy: bool = False

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.ops.loss import divergence, formulas, kernel_path
+from pallas_kernels.ops.loss import divergence, formulas, fp8_head, kernel_path
 from pallas_kernels.ops.loss.block_path import BlockPath, within_range
 from pallas_kernels.ops.loss.formulas import Shares, Statistics
 from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient
@@ -33,7 +33,7 @@ class LossSchedule:
 
     @property
     def path(self) -> Any:
-        return kernel_path if self.fuses else BlockPath(self.implementation)
+        return kernel_path if self.fuses else BlockPath(self.implementation, self.options.fp8)
 
 
 class LossInputs(NamedTuple):
@@ -59,9 +59,9 @@ class Passes:
         def head_of(x: jax.Array, weight: jax.Array, bias: jax.Array | None, *axes: int) -> tuple[jax.Array, LocalHead]:
             if bias is not None:
                 bias = jnp.where(inputs.classes.is_class(bias.size), bias.astype(jnp.float32), 0)
-            return self.path.aligned(
-                x, LocalHead(weight.astype(x.dtype), bias, inputs.classes, schedule.implementation, *axes)
-            )
+            head = LocalHead(weight.astype(x.dtype), bias, inputs.classes, schedule.implementation, *axes)
+            x, head = self.path.aligned(x, head, self.options.fp8)
+            return x, fp8_head.Fp8Head.of(head) if self.options.fp8 else head
 
         self.x, self.head = head_of(inputs.x, weight, inputs.bias, schedule.class_axis, first_trained)
         self.teacher = None
@@ -126,9 +126,14 @@ class Passes:
         if self.teacher is not None:
             self.tokens = tokens._replace(ce_scale=tokens.ce_scale * cotangents.loss)
             return self.scan(tokens.kept, Gradients(*(dtype is not None for dtype in dtypes)))[1]
-        slopes = formulas.slopes(stats, tokens, self.head.classes, self.options, cotangents)
-        settings = self.options, dtypes, self.chunking
-        return self.path.recomputed_gradients(self.x, self.head, tokens.kept, tokens.column, slopes, *settings)
+        slopes, settings = self._slopes(stats, tokens, cotangents), (self.options, dtypes, self.chunking)
+        found = self.path.recomputed_gradients(self.x, self.head, tokens.kept, tokens.column, slopes, *settings)
+        return self._with_smoothing(found, stats, cotangents.loss) if slopes.smoothing is None else found
+
+    def _slopes(self, stats: Statistics, tokens: Tokens, cotangents: Shares[Any]) -> formulas.Slopes:
+        arguments = stats, tokens, self.head.classes, self.options
+        slopes = formulas.slopes(*arguments, cotangents)
+        return fp8_head.within_e5m2(slopes, *arguments) if self.options.fp8 else slopes
 
     def _common_range(self) -> tuple[jax.Array | float, jax.Array | None]:
         """`within_range` for all chunks at once, where the gradient's size is known beforehand.
@@ -138,6 +143,8 @@ class Passes:
         options, classes = self.options, self.head.classes
         if options.token_factor or options.lse_square_scale or self.teacher or self.chunking.accum_dtype == jnp.float16:
             return 1.0, None
+        if options.fp8:
+            return 1.0, None  # each row has a scale of its own
         zeros = jnp.zeros_like(self.tokens.ce_scale)
         worst = Statistics(zeros, zeros, zeros + jnp.inf, None, None, None)
         return within_range(formulas.slopes(worst, self.tokens, classes, options).bounds(classes), self.x.dtype)
@@ -169,8 +176,10 @@ class Passes:
         def against_labels(index: jax.Array) -> Any:
             rows, tokens, target_logit = packing.pack((self.x, self.tokens, target_logits), index)
             sums, gradient = self.path.scan_logits(rows, head, tokens, target_logit, options, keep)
+            if sums.target is not None:
+                target_logit = vary(lax.psum(sums.target, options.vocab_axis), varying_axes(sums.target))
             stats = formulas.statistics(sums, target_logit, head.classes, options)
-            slopes = formulas.slopes(stats, tokens, head.classes, options, Shares(1.0 if factor is None else factor))
+            slopes = self._slopes(stats, tokens, Shares(1.0 if factor is None else factor))
             return rows, stats, gradient(slopes, factor is not None) if keep else None
 
         return against_labels

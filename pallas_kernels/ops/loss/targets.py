@@ -18,6 +18,10 @@ class Classes(NamedTuple):
     weights: jax.Array | None  # float32, one for each column, 0 in the padding; None means 1
     total_weight: jax.Array  # over all shards
 
+    @property
+    def heaviest(self) -> jax.Array | int:
+        return 1 if self.weights is None else jnp.abs(self.weights).max()
+
     def is_class(self, columns: int) -> jax.Array:
         return jnp.arange(columns, dtype=jnp.int32) < self.class_count
 

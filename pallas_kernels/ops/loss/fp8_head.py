@@ -1,0 +1,92 @@
+"""The head's three matmuls in FP8.
+
+The logits' gradient is E5M2. A row's tail holds much of its mass, and E4M3 would drop what is under 2**-19 of its
+largest entry. Each row is scaled so that its target's entry, which is usually the largest, is a power of two and exact.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.fp8_scales import LARGEST, Scaled, scale_and_inverse
+from pallas_kernels.ops.fp8 import matmuls, quantize
+from pallas_kernels.ops.loss.formulas import Slopes, Statistics
+from pallas_kernels.ops.loss.head import LocalHead
+from pallas_kernels.ops.loss.options import LossOptions
+from pallas_kernels.ops.loss.targets import Classes, Tokens
+
+ALIGNMENT = 128  # of the sizes that the kernels read and transpose in 8 bits
+
+_TOP = 2.0**15  # E5M2's largest power of two
+_ROOM = 1.5  # how far an entry may pass it; the format ends at 1.75
+# These keep a row's scale within float32's range.
+_LEAST_REST, _LEAST_TARGET = 2.0**-40, 2.0**-24
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Fp8Head(LocalHead):
+    """The weight has one scale, so both of its layouts hold the same values, and no epilogue reads a vector for it."""
+
+    by_class: jax.Array  # E4M3, [columns, hidden]
+    by_feature: jax.Array  # the transpose
+    scale: jax.Array
+
+    @classmethod
+    def of(cls, head: LocalHead) -> Self:
+        sizes = quantize.largest(head.weight, 1 - head.class_axis)
+        largest = quantize.largest(jnp.where(head.classes.is_class(head.columns), sizes, 0), 0)
+        scale, inverse = scale_and_inverse(largest)
+        values = quantize.rounded(head.weight, inverse)
+        by_class, by_feature = head.oriented(values, quantize.transposed(head.implementation, values, None))
+        return cls(**vars(head), by_class=by_class, by_feature=by_feature, scale=scale)
+
+    def part(self, start: jax.Array, columns: int) -> Self:
+        by_class = lax.dynamic_slice_in_dim(self.by_class, start, columns, 0)
+        by_feature = lax.dynamic_slice_in_dim(self.by_feature, start, columns, 1)
+        return dataclasses.replace(super().part(start, columns), by_class=by_class, by_feature=by_feature)
+
+    def operand(self, x: jax.Array) -> Scaled:
+        """`x` for the logits' matmul. Its rows' scales include the weight's."""
+        tokens = quantize.by_rows(self.implementation, x)
+        return Scaled(x.dtype, tokens.values, tokens.rows * self.scale)
+
+    def logits(self, x: jax.Array, *, rounded: bool = False) -> jax.Array:
+        tokens, dtype = self.operand(x), x.dtype if rounded and self.bias is None else jnp.float32
+        unscaled = matmuls.unscaled(tokens.values, self.by_class, dtype)
+        return Scaled(x.dtype, unscaled, tokens.rows, bias=self.bias).widened().astype(dtype)
+
+    def _at_targets(self, x: jax.Array, column: jax.Array) -> jax.Array:
+        # From the rounded operands, like the other logits: what their errors have in common cancels in the softmax.
+        tokens, chosen = self.operand(x), jnp.take(self.by_class, column, axis=0, mode="clip")
+        return (tokens.values.astype(jnp.float32) * chosen.astype(jnp.float32)).sum(axis=1) * tokens.rows
+
+    def x_gradient(self, logit_gradient: jax.Array) -> jax.Array:
+        return matmuls.unscaled(logit_gradient, self.by_feature, jnp.float32) * self.scale
+
+    def weight_gradient(self, logit_gradient: jax.Array, x: jax.Array, total: jax.Array | None) -> jax.Array:
+        x = x[:, self.first_trained :]
+        scale, inverse = scale_and_inverse(quantize.largest(quantize.largest(x, 1), 0))
+        by_class = quantize.transposed(self.implementation, logit_gradient, None)
+        by_feature = quantize.transposed(self.implementation, x, jnp.broadcast_to(inverse, len(x)))
+        gradient = matmuls.unscaled(*self.oriented(by_class, by_feature), jnp.float32) * scale
+        return gradient if total is None else total + gradient
+
+
+def within_e5m2(slopes: Slopes, stats: Statistics, tokens: Tokens, classes: Classes, options: LossOptions) -> Slopes:
+    """The same gradient, as a scale for each row and a matrix at the top of E5M2's range."""
+    target, others = slopes.target, jnp.abs(slopes.softmax) * jnp.maximum(-jnp.expm1(-stats.surprise), _LEAST_REST)
+    if options.transform.softcap is None:
+        # Rounded, it would give the whole tail one and the same error.
+        slopes = slopes._replace(smoothing=None)
+    elif slopes.smoothing is not None:
+        target -= slopes.smoothing * tokens.target_weight
+        others += jnp.abs(slopes.smoothing) * classes.heaviest
+    target = jnp.abs(options.transform.times_cap_slope(target, stats.logsumexp - stats.surprise))
+    target = jnp.maximum(target, others * _LEAST_TARGET)
+    excess, _ = scale_and_inverse(jnp.where(others > target, others / target, 1) * (LARGEST / _ROOM))
+    row_scale = target * (excess / _TOP)
+    return slopes.times(jnp.where(row_scale == 0, 0, 1 / row_scale))._replace(row_scale=row_scale)
