@@ -35,6 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--remat", action="store_true", help="recompute each block in the backward pass, to save memory")
     add("--tiled-mlp", action="store_true", help="work through each MLP in tiles, to save memory")
     add("--fp8", action="store_true", help="run the projections in FP8 where they are large enough to gain")
+    add("--fp8-head", action="store_true", help="the same for the head")
     add("--quantize", choices=("fp8", "nvfp4"), help="with --model and --lora-rank: keep the frozen matrices so")
     add("--checkpoints", type=local_path, metavar="FOLDER", help="save here, and resume from here")
     add("--save-every", type=count, metavar="STEPS", help=f"with --checkpoints; default: {SAVE_EVERY}")

@@ -39,7 +39,7 @@ def load(args: argparse.Namespace) -> tuple[fm.Decoder, tokenizers.Tokenizer, Da
         raise ValueError(f"{args.records} holds chats, and a new model has no chat template; pass a --model with one.")
 
     options = {"dtype": args.dtype, "remat": args.remat, "tiled_mlp": args.tiled_mlp, "lora_rank": args.lora_rank}
-    options |= {"fp8": args.fp8, "quantize": args.quantize}
+    options |= {"fp8": args.fp8, "fp8_head": args.fp8_head, "quantize": args.quantize}
     model = fm.Decoder.from_pretrained(args.model, **options) if args.model else None
     if model is None:
         tokenizer, end = new_tokenizer(text or "\n".join(record.text for record in plain)), None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.spec import BlockSpec
 from flax_modules.layers.experts.layer import MixtureOfExperts
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.mixers.mixer import Context, Mixer, keeping_inputs
 from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
@@ -133,7 +134,7 @@ class Sandwich(PreNorm):
         return carry._replace(x=x + times(self.post_feedforward_layernorm(y), factor)), statistics
 
 
-def token_table(vocab_size: int, features: int, options: LayerOptions) -> Embedding:
+def token_table(vocab_size: int, features: int, options: LayerOptions, fp8: Fp8 = False) -> Embedding:
     return Embedding(
         vocab_size,
         features,
@@ -142,6 +143,7 @@ def token_table(vocab_size: int, features: int, options: LayerOptions) -> Embedd
         axis=options.axis,
         fsdp_axis=options.fsdp_axis,
         embedding_init=options.kernel_init,
+        fp8=fp8,
         **options.for_any_layer,
     )
 

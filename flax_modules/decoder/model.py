@@ -21,6 +21,7 @@ from flax_modules.decoder.inputs import Batch
 from flax_modules.decoder.spec import ExpertsSpec
 from flax_modules.decoder.training_mode import WithoutDropout
 from flax_modules.layers import arguments
+from flax_modules.layers import fp8 as fp8_option
 from flax_modules.layers.adapter import optional_form
 from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.mixers.mixer import Context
@@ -56,7 +57,9 @@ class Decoder(WithoutDropout):
         keeps more, such as the residuals named "attention", "mlp" or "gated_delta_rule".
       scan_layers: Stack the blocks' parameters and run them in a loop, so that compiling does not grow with depth.
       tiled_mlp: Keep only each MLP's input, and work through its tokens in tiles. Experts are not tiled.
-      fp8: As in `Linear`, for the projections of the mixers and the MLPs. The head and experts stay as they are.
+      fp8: As in `Linear`, for the projections of the mixers and the MLPs. Experts stay as they are.
+      fp8_head: The same for the head in `loss`. The logits, `token_statistics`, `grpo_loss` and `distillation_loss`
+        keep it in `dtype`, since they compare probabilities more finely than FP8 gives them.
       quantize: Freeze the blocks' matrices, and keep them in "fp8" or "nvfp4". Routers and the tables stay as they are.
       axis: The mesh axis that splits the heads, the MLPs and the vocabulary. The default may be absent from the mesh.
       fsdp_axis: The mesh axes that split the matrices at rest. The default may be absent from the mesh, and is joined
@@ -77,6 +80,7 @@ class Decoder(WithoutDropout):
         scan_layers: bool = False,
         tiled_mlp: bool = False,
         fp8: Fp8 = False,
+        fp8_head: Fp8 = False,
         quantize: Quantization | None = None,
         axis: str | None = DEFAULT_AXIS,
         fsdp_axis: AxisNames | None = _DEFAULT_FSDP_AXIS,
@@ -112,7 +116,8 @@ class Decoder(WithoutDropout):
             tiled_mlp=tiled_mlp,
         )
         spec, sizes = config.spec, (config.vocab_size, config.hidden_size)
-        self.embed_tokens = token_table(*sizes, options)
+        fp8_head = fp8_option.checked(fp8_head, "fp8_head")
+        self.embed_tokens = token_table(*sizes, options, config.tie_word_embeddings and fp8_head)
         self.stem = spec.stem(config, options)
         self._loops = stack.loops_of(spec.blocks) if scan_layers else ()
         self.layers = nnx.List(stack.build(spec.blocks, self._loops, config.hidden_size, options))
@@ -125,6 +130,7 @@ class Decoder(WithoutDropout):
                 axis=options.axis,
                 fsdp_axis=options.fsdp_axis,
                 kernel_init=options.kernel_init,
+                fp8=fp8_head,
                 **options.for_any_layer,
             )
         self._require_named_params()

@@ -5,7 +5,7 @@ from typing import Literal
 
 import jax
 
-from pallas_kernels.internal import Weight, report, require_choice
+from pallas_kernels.internal import report, require_choice
 
 type Fp8 = bool | Literal["always"]
 
@@ -15,17 +15,17 @@ _EVEN_AT_FEATURES = 1000
 _EVEN_AT_TOKENS = 1300
 
 
-def checked(fp8: Fp8) -> Fp8:
-    require_choice("fp8", fp8, (False, True, "always"))
+def checked(fp8: Fp8, name: str = "fp8") -> Fp8:
+    require_choice(name, fp8, (False, True, "always"))
     return fp8
 
 
-def applies(fp8: Fp8, x: jax.Array, weight: Weight) -> bool:
-    """Whether one device's matmul runs in FP8. Only shapes decide, so a model is the same on any GPU."""
+def applies(fp8: Fp8, x: jax.Array, width: int) -> bool:
+    """Whether one device's matmul of `x` to `width` features runs in FP8. Only shapes decide, so any GPU does the same."""
     if not fp8 or fp8 == "always":
         return bool(fp8)
-    sizes = tokens, depth, width = math.prod(x.shape[:-1]), x.shape[-1], weight.features_out
-    if all(sizes) and _EVEN_AT_TOKENS / tokens + _EVEN_AT_FEATURES * (1 / depth + 1 / width) < 1:
+    tokens, depth = math.prod(x.shape[:-1]), x.shape[-1]
+    if tokens * depth * width and _EVEN_AT_TOKENS / tokens + _EVEN_AT_FEATURES * (1 / depth + 1 / width) < 1:
         return True
     report(f"A matmul of {tokens} tokens from {depth} features to {width}", x.dtype.name, "FP8 would not be faster")
     return False

@@ -35,7 +35,8 @@ class MatmulOptions:
     num_shards: int | None = None
 
     def project(self, x: jax.Array, weight: Weight) -> jax.Array:
-        return linear(x, weight, fp8=fp8_option.applies(self.fp8, x, weight), implementation=self.implementation)
+        fp8 = fp8_option.applies(self.fp8, x, weight.features_out)
+        return linear(x, weight, fp8=fp8, implementation=self.implementation)
 
     def tiles(self, *weights: Weight) -> bool:
         """A tile has no way to find its own tokens' adapter ids."""

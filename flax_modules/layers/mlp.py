@@ -268,7 +268,7 @@ def _gated_mlp(
 ) -> jax.Array:
     if any(isinstance(weight.base, Nvfp4Kernel) for weight in weights):
         raise TypeError("GatedMLP takes no Nvfp4Linear, since it is one fused op; call its three layers yourself.")
-    op = replace(op, fp8=fp8_option.applies(matmuls.fp8, x, weights[0]))
+    op = replace(op, fp8=fp8_option.applies(matmuls.fp8, x, weights[0].features_out))
     if matmuls.tiles(*weights):
         y = run_tiled_gated_mlp(x, MlpWeights(*weights), replace(op, save_product=False), matmuls.num_shards)
         return y if residual is None else residual + y

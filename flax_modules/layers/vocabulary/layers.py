@@ -9,7 +9,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.layers import arguments
+from flax_modules.layers import fp8 as fp8_option
 from flax_modules.layers.adapter import Adaptable, on_mesh_of
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.linear import DEFAULT_KERNEL_INIT
 from flax_modules.layers.parameters import Initializer
 from flax_modules.layers.vocabulary import shards
@@ -35,6 +37,7 @@ class Embedding(VocabularyLosses):
       scatter_axis: For sequence parallelism, the array axis along which `axis` splits the vectors that a vocabulary
         layer returns, and those that `attend` and the losses take.
       pad_to_multiple: The stored vocabulary is a multiple of this, and of the number of devices that split it.
+      fp8: As in `Linear`, for the matmuls of `loss`. The logits and the other losses are never rounded so.
 
     The other arguments are `Linear`'s.
     """
@@ -54,11 +57,12 @@ class Embedding(VocabularyLosses):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         embedding_init: Initializer = DEFAULT_EMBEDDING_INIT,
+        fp8: Fp8 = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.gather_output, self.dtype, self.param_dtype = gather_output, dtype, param_dtype
-        self.implementation = arguments.known_implementation(implementation)
+        self.fp8, self.implementation = fp8_option.checked(fp8), arguments.known_implementation(implementation)
         self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
         self._lay_out(num_embeddings, features, "VH", parallel, pad_to_multiple)
         self.embedding = self._storage.create(embedding_init, rngs.params(), param_dtype)
@@ -113,6 +117,7 @@ class Embedding(VocabularyLosses):
                     fsdp_axis=self._placement.fsdp_axis,
                     dtype=self.dtype,
                     param_dtype=self.param_dtype,
+                    fp8=self.fp8,
                     implementation=self.implementation,
                     rngs=nnx.Rngs(0),
                 )
@@ -145,11 +150,12 @@ class LMHead(Adaptable, VocabularyLosses):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = DEFAULT_KERNEL_INIT,
+        fp8: Fp8 = False,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.gather_output, self.dtype, self.param_dtype = gather_output, dtype, param_dtype
-        self.implementation = arguments.known_implementation(implementation)
+        self.fp8, self.implementation = fp8_option.checked(fp8), arguments.known_implementation(implementation)
         self._placement = make_placement(axis, fsdp_axis, data_axis, scatter_axis, parallel=parallel is not None)
         self._lay_out(num_embeddings, features, "HV", parallel, pad_to_multiple)
         key, self._kernel_storage = rngs.params(), self._storage

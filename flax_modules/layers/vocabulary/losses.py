@@ -12,12 +12,13 @@ from jax.typing import ArrayLike
 
 import pallas_kernels
 from flax_modules.layers import arguments
+from flax_modules.layers import fp8 as fp8_option
 from flax_modules.layers.vocabulary import shards
 from flax_modules.layers.vocabulary.shards import HeadOperands, TableLayout
 from flax_modules.layers.vocabulary.table import VocabularyTable
 from flax_modules.parallel.token_split import TokenSplit
 from pallas_kernels import TokenStatistics
-from pallas_kernels.internal import Placed, as_axes, checked_mask, laid_out_like, reads_sequences, require_varying_types
+from pallas_kernels.internal import Placed, as_axes, checked_mask, laid_out_like, reads_sequences, report, require_varying_types
 
 # The ops' array arguments, by what they hold a value for.
 _PER_CLASS = "bias", "ce_weight", "teacher_bias"
@@ -35,8 +36,11 @@ class VocabularyLosses(VocabularyTable):
     """
 
     def loss(self, x: ArrayLike, labels: ArrayLike, *, adapter_ids: ArrayLike | None = None, **options: Any) -> Any:
-        """`pallas_kernels.fused_linear_cross_entropy` of this table, with `causal_lm_loss`'s `num_items_in_batch`."""
-        call = _LossCall(self, x, adapter_ids, options)
+        """`pallas_kernels.fused_linear_cross_entropy` of this table, with `causal_lm_loss`'s `num_items_in_batch`.
+
+        An option `fp8` takes the place of the layer's.
+        """
+        call = _LossCall(self, x, adapter_ids, options | {"fp8": fp8_option.checked(options.get("fp8", self.fp8))})
         return call.run(shards.cross_entropy, labels=call.checked_labels(labels))
 
     def token_statistics(
@@ -157,6 +161,8 @@ class _LossCall:
     def run(self, op: Callable[..., Any], marks: str | None = None, **arrays: ArrayLike) -> Any:
         """`marks` is the argument that `op` needs beside any labels to leave added tokens out."""
         region, given = self.region, self.options | arrays
+        if self.layer.fp8 and op is not shards.cross_entropy:
+            report(f"The head in {op.__name__}", self.head.x.value.dtype.name, "only the cross-entropy runs it in FP8")
         if marks and given.get(marks) is None:
             given[marks] = region.ones_if_padded()
         names = [name for name in given if name in _PER_CLASS + PER_TOKEN + PER_TOKEN_OR_MORE]

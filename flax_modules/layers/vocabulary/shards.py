@@ -10,6 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import pallas_kernels
+from flax_modules.layers import fp8 as fp8_option
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.vocabulary.lookup import take_rows
 from flax_modules.parallel import collectives
 from pallas_kernels.internal import Adapters, Weight, linear, resized, with_rank_features
@@ -108,8 +110,9 @@ def run_op(
     return totals, jax.tree.map(lambda leaf: leaf if leaf.ndim else None, result)
 
 
-def cross_entropy(x: jax.Array, weight: jax.Array, labels: jax.Array, **options: Any) -> Any:
-    return pallas_kernels.causal_lm_loss(x, weight, shift_labels=labels, **options)
+def cross_entropy(x: jax.Array, weight: jax.Array, labels: jax.Array, *, fp8: Fp8, **options: Any) -> Any:
+    fp8 = fp8_option.applies(fp8, x, weight.shape[options["weight_layout"].index("V")])
+    return pallas_kernels.causal_lm_loss(x, weight, shift_labels=labels, fp8=fp8, **options)
 
 
 def _by_vocabulary(head: HeadOperands, axis: str | None, table: TableLayout) -> HeadOperands:

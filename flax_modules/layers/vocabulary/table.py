@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from flax_modules.layers import arguments
+from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.parameters import Layer, Storage, StoredParam, StoredParams
 from flax_modules.layers.vocabulary import shards
 from flax_modules.layers.vocabulary.shards import TableLayout
@@ -24,6 +25,7 @@ FEATURE_MULTIPLE = 8
 
 
 class VocabularyTable(Layer):
+    fp8: Fp8 = False
     gather_output: bool
     dtype: DTypeLike | None
     implementation: Implementation | None
