@@ -24,7 +24,7 @@ from pallas_kernels.ops.experts.balance import RouterStatistics, router_statisti
 from pallas_kernels.ops.experts.mlp import checked_gating, run_moe_mlp
 from pallas_kernels.ops.fp8.normed import NormInput
 from pallas_kernels.ops.linear.adapters import Adapters, LowRank, with_rank_features
-from pallas_kernels.ops.linear.op import linear
+from pallas_kernels.ops.linear.op import linear, linears_in_fp8
 from pallas_kernels.ops.linear.quantized import Quantization, Quantized
 from pallas_kernels.ops.linear.weight import Weight
 from pallas_kernels.ops.loss.distillation import resized

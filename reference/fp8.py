@@ -72,7 +72,7 @@ def gated_mlp_step(
 def linear_cross_entropy_step(
     x: jax.Array, weight: jax.Array, labels: jax.Array, bias: jax.Array, cotangent: jax.Array, **options: Any
 ) -> tuple[dict[str, jax.Array], tuple[jax.Array, ...]]:
-    """`naive_cross_entropy`'s results and the three gradients, for float32 matrices and a `[vocabulary, hidden]` weight."""
+    """`naive_cross_entropy`'s results and the three gradients, in float32. The weight is `[vocabulary, hidden]`."""
     table = rounded(weight, (0, 1))
     logits = rounded(x) @ table.T + bias
     found = naive_cross_entropy(logits, labels, **options)

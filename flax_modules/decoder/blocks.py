@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax_modules.decoder.config import DecoderConfig
 from flax_modules.decoder.spec import BlockSpec
 from flax_modules.layers.experts.layer import MixtureOfExperts
-from flax_modules.layers.fp8 import Fp8
+from flax_modules.layers.fp8 import Fp8, made_by_norm
 from flax_modules.layers.mixers.mixer import Context, Mixer, keeping_inputs
 from flax_modules.layers.mlp import GatedMLP
 from flax_modules.layers.norm import RMSNorm
@@ -173,5 +173,8 @@ def _add(x: jax.Array, y: jax.Array, factor: float = 1) -> jax.Array:
 @keeping_inputs
 def norm_and_project(norm: RMSNorm | None, mixer: Mixer, x: jax.Array, context: Context) -> tuple[Any, jax.Array]:
     """The first half of `DecoderBlock.run_mixer`."""
-    normed, x = (x, x) if norm is None else norm.with_residual(x, None)
-    return mixer.project(normed, context), x
+    if norm is None:
+        return mixer.project(x, context), x
+    normed, x = norm.with_residual(x, None)
+    with made_by_norm(normed, lambda: norm._input(x)):
+        return mixer.project(normed, context), x

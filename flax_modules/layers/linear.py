@@ -19,7 +19,19 @@ from flax_modules.parallel import collectives
 from flax_modules.parallel.placement import DEFAULT_AXIS, AxisNames, axis_size, make_placement, require_divisible
 from flax_modules.parallel.region import Region
 from pallas_kernels import Implementation
-from pallas_kernels.internal import Quantization, Weight, linear, mesh_of, require_choice, vary, varying_axes
+from pallas_kernels.internal import (
+    NormInput,
+    Nvfp4Kernel,
+    Placed,
+    Quantization,
+    Weight,
+    linear,
+    linears_in_fp8,
+    mesh_of,
+    require_choice,
+    vary,
+    varying_axes,
+)
 
 DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 DEFAULT_BIAS_INIT = nnx.initializers.zeros_init()
@@ -170,17 +182,24 @@ class TiledLinear(Linear):
 
 
 def project_together(layers: Sequence[Linear], x: jax.Array, adapter_ids: jax.Array | None) -> tuple[jax.Array, ...]:
-    """Each of some column layers of `x`. They share one gather of it, and one sum of its gradients over devices."""
-    first = layers[0]
+    """Each of some column layers of `x`. They share its gather and its rounding, and one sum of its gradients."""
+    first, options = layers[0], tuple(layer._matmul_options() for layer in layers)
     is_plain = all(type(layer).__call__ is Linear.__call__ and not layer.gather_output for layer in layers)
-    if not is_plain or axis_size(mesh_of(x), first._placement.axis) == 1:
+    shares_fp8 = sum(bool(layer.fp8) for layer in layers) > 1
+    if not is_plain or (axis_size(mesh_of(x), first._placement.axis) == 1 and not shares_fp8):
         return tuple(layer(each, adapter_ids=adapter_ids) for layer, each in zip(layers, _apart(x), strict=False))
-    x = first._activations(x)
+    source, x = fp8_option.source_of(x) if shares_fp8 else None, first._activations(x)
     region = Region(first._placement, x, first.kernel[...])
     weights = [layer._weight(region, x.dtype, adapter_ids) for layer in layers]
-    options = tuple(layer._matmul_options() for layer in layers)
-    inputs = region.features(x, first.in_features)
-    return region.run(_linears, inputs, weights, results="... t", axis=region.axis, options=options)
+    operands = region.features(x, first.in_features), weights, placed_source(region, source, first.in_features)
+    return region.run(_linears, *operands, results="... t", axis=region.axis, options=options)
+
+
+def placed_source(region: Region, source: NormInput | None, features: int) -> NormInput | None:
+    if source is None:
+        return None
+    weight = None if source.weight is None else Placed(source.weight, "_")
+    return dataclasses.replace(source, x=region.features(source.x, features), weight=weight)
 
 
 def _apart(x: jax.Array) -> Iterator[jax.Array]:
@@ -190,9 +209,36 @@ def _apart(x: jax.Array) -> Iterator[jax.Array]:
         x = jax.lax.optimization_barrier(x)
 
 
-def _linears(x: jax.Array, weights: list[Weight], *, axis: str, options: tuple[MatmulOptions, ...]) -> tuple:
-    each = zip(_apart(vary(x, varying_axes(jax.lax.axis_index(axis)))), weights, options, strict=False)
-    return tuple(_linear(x, weight, matmuls=matmuls) for x, weight, matmuls in each)
+def _linears(
+    x: jax.Array,
+    weights: list[Weight],
+    source: NormInput | None,
+    *,
+    axis: str | None,
+    options: tuple[MatmulOptions, ...],
+) -> tuple:
+    x = x if axis is None else vary(x, varying_axes(jax.lax.axis_index(axis)))
+    shared = {}
+    if sharing := _sharing_fp8(x, weights, options):
+        # Unless the norm's 16-bit output has no reader left, its second kernel would save nothing.
+        source = source if len(sharing) == len(weights) else None
+        found = linears_in_fp8(x, list(sharing.values()), options[0].implementation, source)
+        shared = dict(zip(sharing, found, strict=True))
+    each = enumerate(zip(_apart(x), weights, options, strict=False))
+    return tuple(shared[i] if i in shared else _linear(x, weight, matmuls=own) for i, (x, weight, own) in each)
+
+
+def _sharing_fp8(x: jax.Array, weights: list[Weight], options: tuple[MatmulOptions, ...]) -> dict[int, Weight]:
+    """By their places, the weights that run in FP8 as one. That pays sooner than it would for any of them alone."""
+    untiled = MatmulOptions(options[0].fp8, options[0].implementation)
+    sharing = {
+        index: weight
+        for index, (weight, own) in enumerate(zip(weights, options, strict=True))
+        if own == untiled and not isinstance(weight.base, Nvfp4Kernel)
+        if weight.features_out >= fp8_option.LEAST_SHARING_WIDTH
+    }
+    width = sum(weight.features_out for weight in sharing.values())
+    return sharing if len(sharing) > 1 and fp8_option.applies(untiled.fp8, x, width) else {}
 
 
 def _linear(x: jax.Array, weight: Weight, *, matmuls: MatmulOptions, gather_axis: str | None = None) -> jax.Array:

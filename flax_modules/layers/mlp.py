@@ -15,7 +15,7 @@ from flax_modules.layers import arguments
 from flax_modules.layers import fp8 as fp8_option
 from flax_modules.layers.fp8 import Fp8
 from flax_modules.layers.kernels import promotes_as
-from flax_modules.layers.linear import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Linear, MatmulOptions
+from flax_modules.layers.linear import DEFAULT_BIAS_INIT, DEFAULT_KERNEL_INIT, Linear, MatmulOptions, placed_source
 from flax_modules.layers.parameters import Initializer, Layer
 from flax_modules.parallel.placement import AxisNames, axis_size, require_divisible
 from flax_modules.parallel.region import Region
@@ -27,7 +27,6 @@ from pallas_kernels.internal import (
     MlpWeights,
     NormInput,
     Nvfp4Kernel,
-    Placed,
     Quantization,
     Weight,
     require_activation,
@@ -95,9 +94,7 @@ class _FeedForward(Layer):
         region = Region(self.up_proj._placement, x, self.up_proj.kernel[...])
         down = self.down_proj._weight(region, x.dtype, adapter_ids)
         columns = (getattr(self, name)._weight(region, x.dtype, adapter_ids) for name in self._columns)
-        if source:
-            features = region.features(source.x, self.hidden_size)
-            source = replace(source, x=features, weight=None if source.weight is None else Placed(source.weight, "_"))
+        source = placed_source(region, source, self.hidden_size)
         # Partial sums must not each hold the residual.
         is_fused = residual is not None and axis_size(region.mesh, region.axis) == 1
         y = region.run_and_sum(

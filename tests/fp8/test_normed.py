@@ -1,4 +1,4 @@
-"""The norm's kernel as the source of a gated MLP's 8-bit input."""
+"""The norm's kernel as the source of the 8-bit input of a gated MLP, and of a mixer's projections."""
 
 from unittest import mock
 
@@ -67,7 +67,7 @@ def test_the_mlp_s_values_and_gradients_are_those_of_the_two_layers(mosaic):
 
 
 @pytest.mark.parametrize(("family", "is_fed"), [("llama", True), ("granite", True), ("gemma2", True), ("olmo2", False)])
-def test_it_feeds_the_mlp_of_every_block_with_a_norm_before_it(mosaic, family, is_fed):
+def test_it_feeds_the_mixer_and_the_mlp_of_every_block_with_norms_before_them(mosaic, family, is_fed):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
     settings = {"residual_multiplier": 0.5} if family == "granite" else {}
     config = fm.DecoderConfig(vocab_size=8, model_type=family, **sizes, **settings)
@@ -75,7 +75,7 @@ def test_it_feeds_the_mlp_of_every_block_with_a_norm_before_it(mosaic, family, i
     model = nnx.eval_shape(lambda: fm.Decoder(config, rngs=nnx.Rngs(0), **options))
     with mock.patch.object(normed, "quantized", wraps=normed.quantized) as quantized:
         jax.eval_shape(fm.Decoder.hidden_states, model, np.zeros((1, 8), np.int32))
-    assert quantized.call_count == is_fed
+    assert quantized.call_count == 2 * is_fed
 
 
 @pytest.mark.exhaustive

@@ -18,7 +18,15 @@ from flax_modules.layers.vocabulary.shards import HeadOperands, TableLayout
 from flax_modules.layers.vocabulary.table import VocabularyTable
 from flax_modules.parallel.token_split import TokenSplit
 from pallas_kernels import TokenStatistics
-from pallas_kernels.internal import Placed, as_axes, checked_mask, laid_out_like, reads_sequences, report, require_varying_types
+from pallas_kernels.internal import (
+    Placed,
+    as_axes,
+    checked_mask,
+    laid_out_like,
+    reads_sequences,
+    report,
+    require_varying_types,
+)
 
 # The ops' array arguments, by what they hold a value for.
 _PER_CLASS = "bias", "ce_weight", "teacher_bias"

@@ -53,7 +53,7 @@ def contract_tokens(implementation: Implementation, left: Scaled, right: Scaled,
     wider one only has its bytes transposed. cuBLASLt applies the one scale that is left.
     """
     scale, shares = _as_shares(left.rows * right.rows)
-    of_left, of_right = (shares, None) if left.values.shape[1] <= right.values.shape[1] else (None, shares)
+    of_left, of_right = (shares, None) if left.values.shape[1] < right.values.shape[1] else (None, shares)
     turned = functools.partial(quantize.transposed, implementation)
     result = unscaled(turned(left.values, of_left), turned(right.values, of_right), dtype)
     return (result * scale.astype(result.dtype)).astype(dtype)

@@ -46,6 +46,10 @@ class Weight:
         """The weight that takes a cotangent back to the input."""
         return Weight(self.base, None, self.lora and self.lora.T, "OI" if self.layout == "IO" else "IO")
 
+    def for_rule(self, x: jax.Array) -> "Weight":
+        """With its arrays in the shapes that `dims` describes."""
+        return dataclasses.replace(self, lora=self.lora and self.lora.stacked(x.ndim - 1))
+
     def on_tokens(self, token_shape: tuple[int, ...], padding: int = 0) -> "Weight":
         """For one device's tokens as the rows of a matrix, which `padding` more follow."""
         return dataclasses.replace(self, lora=self.lora and LowRank.of(self.lora, token_shape, padding))
@@ -109,7 +113,7 @@ def run_with_weights(
 ) -> jax.Array:
     """`run_on_shards` of `local(x, *weights)`. `features` names each weight's input and output, as in "h f, f o"."""
     pairs = [pair.split() for pair in features.split(",")]
-    weights = [dataclasses.replace(each, lora=each.lora and each.lora.stacked(x.ndim - 1)) for each in weights]
+    weights = [each.for_rule(x) for each in weights]
     dims = [each.dims(*pair, is_last=pair is pairs[-1]) for each, pair in zip(weights, pairs, strict=True)]
     if any(weight.is_quantized for weight in weights):
         options["whole"] = features.replace(",", "")

@@ -172,10 +172,11 @@ def _logits(x: jax.Array, head: LocalHead, options: LossOptions) -> kernels.Logi
     whole_tiles = not options.vocab_axis and options.vocab_size == round_up(head.columns, kernels.TILE_COLUMNS)
     weights = head.classes.dense_weights(head.columns) if options.label_smoothing else None
     count = None if whole_tiles else head.classes.class_count
+    logits = kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
     if isinstance(head, fp8_head.Fp8Head):
         tokens = head.operand(x)
-        return kernels.Logits(tokens.values, head.by_class, 0, head.bias, options.transform, count, weights, tokens.rows)
-    return kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
+        return logits._replace(x=tokens.values, weight=head.by_class, class_axis=0, row_scale=tokens.rows)
+    return logits
 
 
 def _with_target(

@@ -50,7 +50,9 @@ class LogitRows:
     def gradient(self, slopes: Slopes, dtype: jnp.dtype, *, in_place: bool = False) -> jax.Array:
         """It is 0 in the rows that are not active."""
         if self.implementation == "mosaic":
-            return kernels.gradient(self.problem(), self.options.transform, slopes.for_kernels, dtype, in_place=in_place)
+            return kernels.gradient(
+                self.problem(), self.options.transform, slopes.for_kernels, dtype, in_place=in_place
+            )
         gradient = formulas.logit_gradient(self.capped(), self.column, slopes, self.classes, self.options)
         return jnp.where(self.active[:, None], gradient, 0).astype(dtype)
 
