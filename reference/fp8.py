@@ -73,8 +73,10 @@ def linear_cross_entropy_step(
     x: jax.Array, weight: jax.Array, labels: jax.Array, bias: jax.Array, cotangent: jax.Array, **options: Any
 ) -> tuple[dict[str, jax.Array], tuple[jax.Array, ...]]:
     """`naive_cross_entropy`'s results and the three gradients, in float32. The weight is `[vocabulary, hidden]`."""
-    table = rounded(weight, (0, 1))
-    logits = rounded(x) @ table.T + bias
+    tokens, table = rounded(x), rounded(weight, (0, 1))
+    loud = jnp.argsort(-jnp.abs(x * (labels >= 0)[:, None]).sum(axis=0))[:64]
+    corrections = tokens[:, loud] @ rounded(weight - table)[:, loud].T + rounded(x - tokens)[:, loud] @ table[:, loud].T
+    logits = tokens @ table.T + corrections + bias
     found = naive_cross_entropy(logits, labels, **options)
     whole = jax.grad(lambda z: (naive_cross_entropy(z, labels, **options)["loss"] * cotangent).sum())(logits)
     even = jnp.zeros_like(whole) if options.get("softcap") else _smoothing_term(logits, labels, cotangent, options)

@@ -1,5 +1,8 @@
 """The head's three matmuls in FP8.
 
+A trained model's last norm has a few loud features, whose rounding would make most of the logits' error. What it
+takes off them, in `x` and in the weight, is therefore rounded too, and joins the logits' matmul as further depth.
+
 The logits' gradient is E5M2. A row's tail holds much of its mass, and E4M3 would drop what is under 2**-19 of its
 largest entry. Each row is scaled so that its target's entry, which is usually the largest, is a power of two and exact.
 """
@@ -20,6 +23,7 @@ from pallas_kernels.ops.loss.targets import Classes, Tokens
 
 ALIGNMENT = 128  # of the sizes that the kernels read and transpose in 8 bits
 
+_LOUD_FEATURES = ALIGNMENT // 2
 _TOP = 2.0**15  # E5M2's largest power of two
 _ROOM = 1.5  # how far an entry may pass it; the format ends at 1.75
 # These keep a row's scale within float32's range.
@@ -31,18 +35,25 @@ _LEAST_REST, _LEAST_TARGET = 2.0**-40, 2.0**-24
 class Fp8Head(LocalHead):
     """The weight has one scale, so both of its layouts hold the same values, and no epilogue reads a vector for it."""
 
-    by_class: jax.Array  # E4M3, [columns, hidden]
-    by_feature: jax.Array  # the transpose
+    by_class: jax.Array  # E4M3, [columns, hidden + 2 * loud features]
+    by_feature: jax.Array  # E4M3, [hidden, columns]
     scale: jax.Array
+    loud: jax.Array  # the features' indices
 
     @classmethod
-    def of(cls, head: LocalHead) -> Self:
+    def of(cls, head: LocalHead, x: jax.Array, kept: jax.Array) -> Self:
+        # The tokens alone decide, so all shards of a vocabulary choose alike.
+        loudness = jnp.where(kept[:, None], jnp.abs(x), 0).sum(axis=0, dtype=jnp.float32)
+        _, loud = lax.top_k(loudness, min(_LOUD_FEATURES, head.hidden))
         sizes = quantize.largest(head.weight, 1 - head.class_axis)
         largest = quantize.largest(jnp.where(head.classes.is_class(head.columns), sizes, 0), 0)
         scale, inverse = scale_and_inverse(largest)
         values = quantize.rounded(head.weight, inverse)
         by_class, by_feature = head.oriented(values, quantize.transposed(head.implementation, values, None))
-        return cls(**vars(head), by_class=by_class, by_feature=by_feature, scale=scale)
+        chosen = jnp.take(head.weight, loud, axis=1 - head.class_axis, mode="clip")
+        high, low = _two_terms(chosen.T if head.class_axis else chosen, inverse)
+        by_class = jnp.concatenate([by_class, low, high], axis=1)
+        return cls(**vars(head), by_class=by_class, by_feature=by_feature, scale=scale, loud=loud)
 
     def part(self, start: jax.Array, columns: int) -> Self:
         by_class = lax.dynamic_slice_in_dim(self.by_class, start, columns, 0)
@@ -52,7 +63,9 @@ class Fp8Head(LocalHead):
     def operand(self, x: jax.Array) -> Scaled:
         """`x` for the logits' matmul. Its rows' scales include the weight's."""
         tokens = quantize.by_rows(self.implementation, x)
-        return Scaled(x.dtype, tokens.values, tokens.rows * self.scale)
+        _, inverse = scale_and_inverse(tokens.rows * LARGEST)
+        terms = _two_terms(jnp.take(x, self.loud, axis=1, mode="clip"), inverse[:, None])
+        return Scaled(x.dtype, jnp.concatenate([tokens.values, *terms], axis=1), tokens.rows * self.scale)
 
     def logits(self, x: jax.Array, *, rounded: bool = False) -> jax.Array:
         tokens, dtype = self.operand(x), x.dtype if rounded and self.bias is None else jnp.float32
@@ -74,6 +87,12 @@ class Fp8Head(LocalHead):
         by_feature = quantize.transposed(self.implementation, x, jnp.broadcast_to(inverse, len(x)))
         gradient = matmuls.unscaled(*self.oriented(by_class, by_feature), jnp.float32) * scale
         return gradient if total is None else total + gradient
+
+
+def _two_terms(matrix: jax.Array, inverse: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`matrix * inverse` in E4M3, and what that leaves."""
+    high = quantize.rounded(matrix, inverse)
+    return high, quantize.rounded(matrix.astype(jnp.float32) * inverse - high.astype(jnp.float32), jnp.float32(1))
 
 
 def within_e5m2(slopes: Slopes, stats: Statistics, tokens: Tokens, classes: Classes, options: LossOptions) -> Slopes:

@@ -61,7 +61,7 @@ class Passes:
                 bias = jnp.where(inputs.classes.is_class(bias.size), bias.astype(jnp.float32), 0)
             head = LocalHead(weight.astype(x.dtype), bias, inputs.classes, schedule.implementation, *axes)
             x, head = self.path.aligned(x, head, self.options.fp8)
-            return x, fp8_head.Fp8Head.of(head) if self.options.fp8 else head
+            return x, fp8_head.Fp8Head.of(head, x, inputs.tokens.kept) if self.options.fp8 else head
 
         self.x, self.head = head_of(inputs.x, weight, inputs.bias, schedule.class_axis, first_trained)
         self.teacher = None
