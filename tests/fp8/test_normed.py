@@ -1,5 +1,6 @@
 """The norm's kernel as the source of the 8-bit input of a gated MLP, and of a mixer's projections."""
 
+import re
 from unittest import mock
 
 import jax
@@ -73,9 +74,21 @@ def test_it_feeds_the_mixer_and_the_mlp_of_every_block_with_norms_before_them(mo
     config = fm.DecoderConfig(vocab_size=8, model_type=family, **sizes, **settings)
     options = {"fp8": "always", "dtype": jnp.bfloat16, "implementation": mosaic}
     model = nnx.eval_shape(lambda: fm.Decoder(config, rngs=nnx.Rngs(0), **options))
-    with mock.patch.object(normed, "quantized", wraps=normed.quantized) as quantized:
+    traced_apart = jax.make_user_context(None)
+    with mock.patch.object(normed, "quantized", wraps=normed.quantized) as quantized, traced_apart(family):
         jax.eval_shape(fm.Decoder.hidden_states, model, np.zeros((1, 8), np.int32))
-    assert quantized.call_count == 2 * is_fed
+    assert sum(call.args[0] is not None for call in quantized.call_args_list) == 2 * is_fed
+
+
+def test_a_policy_that_keeps_everything_leaves_the_8_bit_input_as_it_is():
+    """`jax.checkpoint` would round it with `reduce_precision`, which takes E4M3 to end at 240."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 1}
+    options = {"fp8": "always", "remat": jax.checkpoint_policies.everything_saveable, "implementation": "mosaic"}
+    config = fm.DecoderConfig(vocab_size=8, **sizes)
+    model = nnx.eval_shape(lambda: fm.Decoder(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0), **options))
+    text = str(jax.make_jaxpr(jax.grad(fm.Decoder.loss))(model, np.zeros((1, 8), np.int32)))
+    assert "f8_e4m3fn" in text
+    assert not re.search(r"f8_e4m3fn\S* = reduce_precision", text)
 
 
 @pytest.mark.exhaustive

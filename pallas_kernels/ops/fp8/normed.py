@@ -24,9 +24,13 @@ class NormInput:
     options: NormOptions = dataclasses.field(metadata={"static": True})
 
 
-def quantized(source: NormInput, dtype: jnp.dtype) -> Scaled | None:
-    """The norm as a matrix of tokens that stands for `dtype`, without a gradient. None where the kernel cannot run."""
-    if kernels.obstacle(source.x.shape):
+def quantized(source: NormInput | None, dtype: jnp.dtype) -> Scaled | None:
+    """The norm as a matrix of tokens that stands for `dtype`, without a gradient. None where the kernel cannot run.
+
+    Call it inside the op's `jit`. Where `jax.checkpoint` keeps an array that the forward pass reads too, it rounds that
+    to its dtype's bits in IEEE's manner, which makes NaN of E4M3's values above 240.
+    """
+    if source is None or kernels.obstacle(source.x.shape):
         return None
     run = merging_vmap(functools.partial(kernels.forward, quantize=True, **vars(source.options)))
     x, weight = lax.stop_gradient((source.x, source.weight))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.fp8_scales import Scaled, dense
+from pallas_kernels.fp8_scales import dense
 from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.ops.fp8 import normed, quantize
 from pallas_kernels.ops.fp8.normed import NormInput
@@ -79,8 +79,7 @@ def _on_device(
     if fp8:
         passes = [(x.shape[-1], 1, x.dtype), *((weight.features_out, 1, dtype) for weight in weights)]
         choice = quantize.choose(FP8_OP, implementation, tokens, passes)
-        rounded = normed.quantized(source, dtype) if source and choice == "mosaic" else None
-        ys = _compiled(choice, dtype, tokens, weights, rounded)
+        ys = _compiled(choice, dtype, tokens, weights, source if choice == "mosaic" else None)
     elif weights[0].is_quantized:
         ys = _compiled(None, dtype, tokens, weights, None)
     else:
@@ -98,9 +97,9 @@ def _operand(fp8: Implementation | None, tokens: jax.Array, dtype: jnp.dtype) ->
 
 
 def _multiply(
-    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, rounded: Scaled | None
+    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, source: NormInput | None
 ) -> tuple[list[jax.Array], Matrix]:
-    weights, tokens = in_turn(weights, rounded or _operand(fp8, x, dtype))
+    weights, tokens = in_turn(weights, normed.quantized(source, dtype) or _operand(fp8, x, dtype))
     ys = matmuls.forward(Contraction(fp8 or "xla"), tokens, [weight.rounded(dtype, fp8) for weight in weights])
     is_exact_read = not fp8 or any(weight.lora for weight in weights)
     return [dense(y) for y in ys], tokens if is_exact_read else dataclasses.replace(tokens, exact=None)
@@ -108,15 +107,15 @@ def _multiply(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _rounding_linears(
-    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, rounded: Scaled | None
+    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, source: NormInput | None
 ) -> list[jax.Array]:
     """Each pass rounds the bases to FP8, or widens them, by itself. `fp8` is the implementation that quantises."""
-    return _multiply(fp8, dtype, x, weights, rounded)[0]
+    return _multiply(fp8, dtype, x, weights, source)[0]
 
 
 def _forward(fp8: Implementation | None, dtype: jnp.dtype, *primals: Any) -> Any:
-    x, weights, rounded = custom_vjp_primal_tree_values(primals)
-    ys, tokens = _multiply(fp8, dtype, x, weights, rounded)
+    x, weights, source = custom_vjp_primal_tree_values(primals)
+    ys, tokens = _multiply(fp8, dtype, x, weights, source)
     return ys, (Wanted.of(jax.tree.leaves(primals[:2])), tokens, weights)
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.activations import Activation
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.fp8_scales import Scaled, dense
+from pallas_kernels.fp8_scales import dense
 from pallas_kernels.mosaic.launch import run_once
 from pallas_kernels.ops.fp8 import normed
 from pallas_kernels.ops.fp8.normed import NormInput
@@ -111,23 +111,22 @@ def _local(
     strategy = choose_strategy(name, tokens, MlpWeights(*weights), options)
     padded, residual = jax.tree.map(strategy.pad, (tokens, residual))
     weights = MlpWeights._make(weight.on_tokens(x.shape[:-1], len(padded) - len(tokens)) for weight in weights)
-    is_fed = source is not None and strategy.fp8 and strategy.implementation == "mosaic"
-    rounded = normed.quantized(source, x.dtype) if source and is_fed else None
-    y = _compiled(strategy, padded, weights, residual, rounded)[: len(tokens)]
+    is_fed = strategy.fp8 and strategy.implementation == "mosaic"
+    y = _compiled(strategy, padded, weights, residual, source if is_fed else None)[: len(tokens)]
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _gated_mlp(
-    strategy: MlpStrategy, x: jax.Array, weights: MlpWeights, residual: jax.Array | None, rounded: Scaled | None
+    strategy: MlpStrategy, x: jax.Array, weights: MlpWeights, residual: jax.Array | None, source: NormInput | None
 ) -> jax.Array:
-    weights, operand = in_turn(weights, rounded or block.operand(strategy, x))
+    weights, operand = in_turn(weights, normed.quantized(source, x.dtype) or block.operand(strategy, x))
     return block.forward(strategy, operand, block.rounded(strategy, weights, x.dtype), residual)[0]
 
 
 def _forward(strategy: MlpStrategy, *primals: Any) -> tuple[jax.Array, Any]:
-    x, weights, residual, rounded = custom_vjp_primal_tree_values(primals)
-    held, x = in_turn(weights, rounded or block.operand(strategy, x))
+    x, weights, residual, source = custom_vjp_primal_tree_values(primals)
+    held, x = in_turn(weights, normed.quantized(source, x.dtype) or block.operand(strategy, x))
     y, *saved = block.forward(strategy, x, block.rounded(strategy, held, x.dtype), residual, save=True)
     if strategy.fp8 and not (weights.gate.lora or weights.up.lora):
         x = dataclasses.replace(x, exact=None)
