@@ -65,6 +65,8 @@ def in_a_loop(program):
 PROGRAMS = {
     "loss": lambda: loss(chunk_size=256),
     "loss, recomputed": lambda: loss(low_memory=True),
+    "loss, FP8": lambda: loss(chunk_size=256, fp8=True),
+    "loss, FP8, recomputed": lambda: loss(low_memory=True, fp8=True),
     "loss, float16": lambda: in_a_loop(step(pk.token_statistics, 2, *head(jnp.float16), array(256, dtype=jnp.int32))),
     "distillation": lambda: in_a_loop(step(pk.fused_linear_distillation_loss, 2, *head(), *head(), beta=0.5)),
     "gated MLP, saving up": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=False)),

@@ -27,7 +27,7 @@ _LOUD_FEATURES = ALIGNMENT // 2
 _TOP = 2.0**15  # E5M2's largest power of two
 _ROOM = 1.5  # how far an entry may pass it; the format ends at 1.75
 # These keep a row's scale within float32's range.
-_LEAST_REST, _LEAST_TARGET = 2.0**-40, 2.0**-24
+_LEAST_REST, _LEAST_TARGET, _LEAST_SCALE = 2.0**-80, 2.0**-24, 2.0**-124
 
 
 @jax.tree_util.register_dataclass
@@ -106,6 +106,6 @@ def within_e5m2(slopes: Slopes, stats: Statistics, tokens: Tokens, classes: Clas
         others += jnp.abs(slopes.smoothing) * classes.heaviest
     target = jnp.abs(options.transform.times_cap_slope(target, stats.logsumexp - stats.surprise))
     target = jnp.maximum(target, others * _LEAST_TARGET)
-    excess, _ = scale_and_inverse(jnp.where(others > target, others / target, 1) * (LARGEST / _ROOM))
+    excess, _ = scale_and_inverse(jnp.where(target > 0, jnp.maximum(others / target, 1), 1) * (LARGEST / _ROOM))
     row_scale = target * (excess / _TOP)
-    return slopes.times(jnp.where(row_scale == 0, 0, 1 / row_scale))._replace(row_scale=row_scale)
+    return slopes.times(jnp.where(row_scale < _LEAST_SCALE, 0, 1 / row_scale))._replace(row_scale=row_scale)
