@@ -1,4 +1,4 @@
-"""FP8 beside bfloat16: one gated MLP over its bfloat16 floor, and whole steps."""
+"""FP8 beside bfloat16: one gated MLP and one loss over their bfloat16 floors, and whole steps."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import pallas_kernels as pk
 from benchmarks.case import OURS, Case, Jax, Torch, forward_backward, torch_forward_backward
-from benchmarks.cases import mlp, model
+from benchmarks.cases import loss, mlp, model
 from benchmarks.model import peers, steps
 from flax_modules import DecoderConfig
 
@@ -17,12 +17,21 @@ _TORCHAO = "torchao, row-wise"
 
 
 def cases(small: bool) -> list[Case]:
-    def step(name: str, title: str, config: DecoderConfig, batch: int, length: int, peer: str, **goals: Any) -> Case:
+    def step(
+        name: str,
+        title: str,
+        config: DecoderConfig,
+        batch: int,
+        length: int,
+        peer: str,
+        fp8_head: bool = False,
+        **goals: Any,
+    ) -> Case:
         config, batch, length = (steps.shrunk(config), 2, 16) if small else (config, batch, length)
         case = model.step_case(name, title, config, batch, length, **goals)
         torchao = Torch(functools.partial(peers.with_torchao, config), arrange=peers.in_torch_order)
         contenders: dict[str, Jax | Torch] = {
-            OURS: Jax(steps.ours(config, fp8=True)),
+            OURS: Jax(steps.ours(config, fp8=True, fp8_head=fp8_head)),
             _BFLOAT16: Jax(steps.ours(config)),
             peer: torchao if peer == _TORCHAO else case.contenders[peer],
         }
@@ -31,9 +40,12 @@ def cases(small: bool) -> list[Case]:
         return dataclasses.replace(case, contenders=contenders, floor=_BFLOAT16, **check)
 
     llama: dict[str, Any] = {"target_ms": 200, "target_scratch_mib": 13500}
+    with_head: dict[str, Any] = {"fp8_head": True, "target_ms": 178, "target_scratch_mib": 13500}
     return [
         _mlp(mlp.cases(small)[0]),
+        _loss(loss.linear_case("loss", "The loss of Llama 3.2 1B", (64, 64, 200) if small else (16384, 2048, 128256))),
         step("llama-1b", "Llama 3.2 1B", steps.LLAMA_1B, 4, 4096, model.COMPILED, **llama),
+        step("llama-1b-head", "Llama 3.2 1B, `fp8_head=True`", steps.LLAMA_1B, 4, 4096, model.COMPILED, **with_head),
         step("llama-8b", "Eight layers of Llama 3 8B", steps.LLAMA_8B_EIGHT_LAYERS, 2, 8192, _TORCHAO, target=1 / 1.25),
     ]
 
@@ -50,6 +62,15 @@ def _mlp(in_bfloat16: Case) -> Case:
     }
     goals: dict[str, Any] = {"target": 0.66, "target_scratch_mib": 1600, "headline": False}
     return dataclasses.replace(in_bfloat16, contenders=contenders, reference=_BFLOAT16, tolerance=0.1, **goals)
+
+
+def _loss(in_bfloat16: Case) -> Case:
+    def ours(**options: Any) -> Jax:
+        fn = functools.partial(pk.fused_linear_cross_entropy, fp8=True, **options)
+        return Jax(forward_backward(fn, (0, 1), cotangent=False))
+
+    contenders = {OURS: ours(), "ours, XLA path": ours(implementation="xla"), _BFLOAT16: in_bfloat16.contenders[OURS]}
+    return dataclasses.replace(in_bfloat16, contenders=contenders, reference=_BFLOAT16, tolerance=0.1)
 
 
 def _torchao() -> Callable[..., Any]:

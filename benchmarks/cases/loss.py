@@ -20,7 +20,7 @@ _LOSS_SCALE = 1024
 
 def cases(small: bool) -> list[Case]:
     def case(name: str, title: str, sizes: tuple[int, int, int], *targets: Any, **settings: Any) -> Case:
-        return _case(name, title, (64, 64, 200) if small else sizes, *targets, **settings)
+        return linear_case(name, title, (64, 64, 200) if small else sizes, *targets, **settings)
 
     llama, qwen, gpt2 = (16384, 4096, 128256), (16384, 896, 151936), (16384, 768, 50257)
     return [
@@ -38,7 +38,7 @@ def cases(small: bool) -> list[Case]:
     ]
 
 
-def _case(
+def linear_case(
     name: str,
     title: str,
     sizes: tuple[int, int, int],

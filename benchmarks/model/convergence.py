@@ -1,16 +1,20 @@
-"""Trains one model in our decoder in bfloat16, and in transformers in bfloat16 and in float32; with --fp8, in FP8 too.
+"""Trains one model in our decoder in bfloat16, and in transformers in bfloat16 and in float32.
 
-All start from the same random weights, see the same batches of the example's text, and keep float32 weights in
-AdamW. They run side by side on one GPU, once for each seed. The command fails if, on average, our curve is over twice
-as far from transformers' bfloat16 curve as that is from its float32 one, or if FP8 ends 0.5% away from bfloat16.
+With --fp8 the other two are our decoder with every projection in FP8, and with its head too. All start from the same
+weights, see the same batches, and keep float32 weights in AdamW. They run side by side on one GPU, once for each seed.
+The command fails if, on average, our curve is over twice as far from transformers' bfloat16 curve as that is from its
+float32 one, or if either FP8 run ends 0.5% away from bfloat16.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
 import pathlib
+import sysconfig
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
@@ -24,7 +28,7 @@ from benchmarks import results
 from benchmarks.model import peers, steps
 from benchmarks.runners import implementations
 from examples.text import batch_at, read_text
-from examples.tokenizing import encode, new_tokenizer
+from examples.tokenizing import encode, new_tokenizer, pretrained_tokenizer
 from flax_modules import Decoder, DecoderConfig
 from pallas_kernels.dispatch import recorded_choices
 
@@ -40,8 +44,17 @@ SMOLLM2_135M = DecoderConfig(
     tie_word_embeddings=True,
 )
 OURS, THEIRS, EXACT = "ours, bfloat16", "transformers, bfloat16", "transformers, float32"
-FP8 = "ours, FP8"
-_LAST_STEPS = 50
+FP8, FP8_HEAD = "ours, FP8", "ours, FP8 with the head"
+_LINES = {
+    EXACT: ("#8f9aa8", 4),
+    THEIRS: ("#3f6fb5", 2),
+    OURS: ("#d1410c", 0.8),
+    FP8: ("#4c9f8b", 0.5),
+    FP8_HEAD: ("#7d55b0", 0.5),
+}
+_STEPS, _FP8_STEPS, _LAST_STEPS = 200, 1000, 50
+# Folders of the standard library that hold tables, or that differ between installations.
+_NOT_TEXT = "encodings", "pydoc_data", "site-packages", "test"
 _HERE = pathlib.Path(__file__).parent
 _BETAS, _EPSILON, _DECAY, _CLIP = (0.9, 0.95), 1e-8, 0.1, 1.0
 
@@ -49,13 +62,18 @@ _BETAS, _EPSILON, _DECAY, _CLIP = (0.9, 0.95), 1e-8, 0.1, 1.0
 @dataclasses.dataclass(frozen=True)
 class Run:
     config: DecoderConfig = SMOLLM2_135M
-    steps: int = 200
+    steps: int = _STEPS
     batch: int = 8
     sequence: int = 256
     peak_rate: float = 1e-4
     fp8: bool = False
+    checkpoint: str | None = None  # by default, the weights are random
     # One seed's distances are largely chance.
     seeds: tuple[int, ...] = (0, 1, 2, 3, 4)
+
+    def settings(self) -> dict[str, Any]:
+        model = self.checkpoint or f"SmolLM2-135M's shape, {self.config.num_hidden_layers} layers"
+        return {"model": model} | {name: getattr(self, name) for name in ("batch", "peak_rate", "sequence", "seeds")}
 
     def rates(self) -> np.ndarray:
         """A linear warm-up over a tenth of the steps, under a cosine decay."""
@@ -63,6 +81,8 @@ class Run:
         return np.float32(self.peak_rate) * np.minimum(1, 10 * progress) * (0.55 + 0.45 * np.cos(np.pi * progress))
 
     def weights(self, shapes: dict[str, tuple[int, ...]], seed: int) -> dict[str, np.ndarray]:
+        if self.checkpoint:
+            return _on_host(self.checkpoint).export_weights()
         random = np.random.default_rng(seed)
         return {
             name: random.standard_normal(shape, np.float32) * np.float32(self.config.initializer_range)
@@ -72,7 +92,19 @@ class Run:
         }
 
 
+def _on_host(checkpoint: str) -> Decoder:
+    with jax.default_device("cpu"):
+        return Decoder.from_pretrained(checkpoint, param_dtype=jnp.float32)
+
+
 def in_our_decoder(run: Run, batches: np.ndarray, dtype: str, **options: Any) -> dict[str, Any]:
+    with recorded_choices() as choices:
+        curves = list(map(our_training(run, dtype, **options), run.seeds, batches))
+    return {"losses": curves, "implementations": implementations(choices), "environment": results.environment()}
+
+
+def our_training(run: Run, dtype: str, **options: Any) -> Callable[[int, np.ndarray], list[float]]:
+    """A function from a seed and its batches to the losses."""
     model = nnx.eval_shape(lambda: Decoder(run.config, dtype=jnp.dtype(dtype), **options, rngs=nnx.Rngs(0)))
     rates = jnp.asarray(run.rates(), jnp.float32)
     adamw = optax.adamw(lambda step: rates[step], *_BETAS, eps=_EPSILON, weight_decay=_DECAY)
@@ -87,23 +119,27 @@ def in_our_decoder(run: Run, batches: np.ndarray, dtype: str, **options: Any) ->
     }
     blank_state = jax.eval_shape(rule.init, model)
     differentiate = jax.jit(jax.value_and_grad(Decoder.loss), compiler_options=steps.CUBLAS_ONLY)
-    curves: list[list[float]] = []
     # Two programs, so that they compile at the same time.
-    with ThreadPoolExecutor() as pool, recorded_choices() as choices:
-        updating = pool.submit(jax.jit(update, donate_argnums=(0, 1)).lower(model, blank_state, model).compile)
-        for seed in run.seeds:
-            model.load_weights(run.weights(shapes, seed))
-            state = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), blank_state)
-            curves.append([])
-            for ids in batches:
-                loss, gradients = differentiate(model, ids)
-                model, state = updating.result()(model, state, gradients)
-                curves[-1].append(float(loss))
-    return {"losses": curves, "implementations": implementations(choices), "environment": results.environment()}
+    lowered = jax.jit(update, donate_argnums=(0, 1)).lower(model, blank_state, model)
+    updating = ThreadPoolExecutor(1).submit(lowered.compile)
+
+    def curve(seed: int, batches: np.ndarray) -> list[float]:
+        trained, losses = nnx.clone(model), []
+        trained.load_weights(run.weights(shapes, seed))
+        state = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), blank_state)
+        for ids in batches:
+            loss, gradients = differentiate(trained, ids)
+            trained, state = updating.result()(trained, state, gradients)
+            losses.append(loss)
+        return [float(loss) for loss in losses]
+
+    return curve
 
 
 def in_transformers(run: Run, batches: np.ndarray, dtype: str) -> dict[str, Any]:
-    return {"losses": [_transformers_curve(run, batches, dtype, seed) for seed in run.seeds]}
+    return {
+        "losses": [_transformers_curve(run, own, dtype, seed) for seed, own in zip(run.seeds, batches, strict=True)]
+    }
 
 
 def _transformers_curve(run: Run, batches: np.ndarray, dtype: str, seed: int) -> list[float]:
@@ -132,21 +168,32 @@ def _transformers_curve(run: Run, batches: np.ndarray, dtype: str, seed: int) ->
     return torch.stack(losses).tolist()
 
 
-def measure(run: Run) -> dict[str, Any]:
+def batches_of(run: Run) -> np.ndarray:
+    """`[seeds, steps, batch, sequence]`. A seed draws the starting weights or, from a checkpoint, the batches."""
     text = read_text(None)
-    tokens = encode(new_tokenizer(text), text)
-    batches = np.stack([batch_at(step, tokens, run.batch, run.sequence) for step in range(run.steps)])
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
-        futures = {
-            OURS: pool.submit(in_our_decoder, run, batches, "bfloat16"),
-            THEIRS: pool.submit(in_transformers, run, batches, "bfloat16"),
-            EXACT: pool.submit(in_transformers, run, batches, "float32"),
-        }
+    if run.steps > _STEPS:
+        # The model would learn the example's text by heart.
+        library = pathlib.Path(sysconfig.get_path("stdlib"))
+        modules = (path for pattern in ("*.py", "*/*.py") for path in sorted(library.glob(pattern)))
+        text += "".join(path.read_text("utf-8", "ignore") for path in modules if path.parent.name not in _NOT_TEXT)
+    tokens = encode(pretrained_tokenizer(run.config.files or {}) if run.checkpoint else new_tokenizer(text), text)
+    firsts = (seed * run.steps if run.checkpoint else 0 for seed in run.seeds)
+    return np.array(
+        [[batch_at(first + i, tokens, run.batch, run.sequence) for i in range(run.steps)] for first in firsts]
+    )
+
+
+def measure(run: Run) -> dict[str, Any]:
+    batches = batches_of(run)
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        ours = functools.partial(pool.submit, in_our_decoder, run, batches, "bfloat16")
+        theirs = functools.partial(pool.submit, in_transformers, run, batches)
+        futures = {OURS: ours()}
         if run.fp8:
-            futures[FP8] = pool.submit(in_our_decoder, run, batches, "bfloat16", fp8="always")
-        settings = {"batch": run.batch, "peak_rate": run.peak_rate, "sequence": run.sequence, "seeds": run.seeds}
-        return settings | {name: future.result() for name, future in futures.items()}
+            futures |= {FP8: ours(fp8="always"), FP8_HEAD: ours(fp8="always", fp8_head="always")}
+        else:
+            futures |= {THEIRS: theirs("bfloat16"), EXACT: theirs("float32")}
+        return run.settings() | {name: future.result() for name, future in futures.items()}
 
 
 def gap(record: dict[str, Any], first: str, second: str) -> np.ndarray:
@@ -163,53 +210,70 @@ def draw(record: dict[str, Any], path: pathlib.Path) -> None:
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     curves, gaps = figure.subplots(1, 2)
-    for name, colour, width in (
-        (EXACT, "#8f9aa8", 4),
-        (THEIRS, "#3f6fb5", 2),
-        (OURS, "#d1410c", 0.8),
-        (FP8, "#4c9f8b", 0.5),
-    ):
+    baseline = THEIRS if THEIRS in record else OURS
+    for name, (colour, width) in _LINES.items():
         if name in record:
             curves.plot(record[name]["losses"][0], color=colour, linewidth=width, label=name)
-    for name, colour in ((EXACT, "#8f9aa8"), (OURS, "#d1410c"), (FP8, "#4c9f8b")):
-        if name in record:
-            gaps.semilogy(gap(record, name, THEIRS).mean(axis=0), color=colour, linewidth=1, label=name)
+        if name in record and name != baseline:
+            gaps.semilogy(gap(record, name, baseline).mean(axis=0), color=colour, linewidth=1, label=name)
     seeds = record["seeds"]
-    titles = f"Training loss, seed {seeds[0]}", f"Distance from {THEIRS}, mean of {len(seeds)} seeds"
+    titles = f"Training loss, seed {seeds[0]}", f"Distance from {baseline}, mean of {len(seeds)} seeds"
     for axes, title in zip((curves, gaps), titles, strict=True):
         axes.set_title(title, fontsize=10)
         axes.set_xlabel("step")
         axes.legend(frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"SmolLM2-135M's shape, {record[OURS]['environment']['device']}", fontsize=10)
+    figure.suptitle(f"{record['model']}, {record[OURS]['environment']['device']}", fontsize=10)
     figure.savefig(path, dpi=130)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=pathlib.Path, default=_HERE / "convergence.json", help="where the losses go")
-    parser.add_argument("--plot", type=pathlib.Path, default=_HERE.parents[1] / "docs" / "convergence.png")
-    parser.add_argument("--seed", type=int, nargs="+", default=Run.seeds, help="of the starting weights")
-    parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="at 3e-4 the loss has spikes")
-    parser.add_argument("--fp8", action="store_true", help="also train with every projection in FP8")
-    parser.add_argument("--report", action="store_true", help="redraw from the JSON file, without training")
-    args = parser.parse_args()
-    if not args.report:
-        run = Run(peak_rate=args.peak_rate, fp8=args.fp8, seeds=tuple(args.seed))
-        args.json.write_text(json.dumps(measure(run)) + "\n", encoding="utf-8")
-    record = json.loads(args.json.read_text(encoding="utf-8"))
-    for first, second in [(OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT)] + [(FP8, OURS)] * (FP8 in record):
-        paired = final_losses(record, first) - final_losses(record, second)
-        error = paired.std(ddof=1) / len(paired) ** 0.5 if len(paired) > 1 else np.nan
-        print(
-            f"{first} against {second}: mean distance {gap(record, first, second).mean():.4f}; "
-            f"ends {paired.mean():+.4f} (standard error {error:.4f}) from {final_losses(record, second).mean():.3f}"
-        )
-    draw(record, args.plot)
-    if not gap(record, OURS, THEIRS).mean() <= 2 * gap(record, THEIRS, EXACT).mean():
+def report(record: dict[str, Any]) -> None:
+    """Prints the comparisons that `record` holds, and exits if one fails."""
+    for first, second in (OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT), (FP8, OURS), (FP8_HEAD, OURS):
+        if first in record and second in record:
+            paired, gaps = final_losses(record, first) - final_losses(record, second), gap(record, first, second)
+            error = paired.std(ddof=1) / len(paired) ** 0.5 if len(paired) > 1 else np.nan
+            print(
+                f"{first} against {second}: mean distance {gaps.mean():.4f}, largest {gaps.max():.2f}; "
+                f"ends {paired.mean():+.4f} (standard error {error:.4f}) from {final_losses(record, second).mean():.3f}"
+            )
+    if THEIRS in record and not gap(record, OURS, THEIRS).mean() <= 2 * gap(record, THEIRS, EXACT).mean():
         raise SystemExit("Our curve is too far from transformers'.")
-    if FP8 in record and not abs(final_losses(record, FP8).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
-        raise SystemExit("FP8 ends too far from bfloat16.")
+    for name in record.keys() & {FP8, FP8_HEAD}:
+        if not abs(final_losses(record, name).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
+            raise SystemExit(f'"{name}" ends too far from bfloat16.')
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fp8", action="store_true", help="compare with FP8, in place of transformers")
+    parser.add_argument("--steps", type=int, help=f"default: {_STEPS}, or {_FP8_STEPS} with --fp8")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--model", help="start from this checkpoint, a folder or a name on the Hub")
+    start.add_argument("--layers", type=int, default=SMOLLM2_135M.num_hidden_layers, help="of the random model")
+    parser.add_argument("--seed", type=int, nargs="+", default=Run.seeds, help="of the weights, or --model's batches")
+    parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="at 3e-4 the loss has spikes")
+    parser.add_argument("--json", type=pathlib.Path, help="where the losses go; default: beside this file")
+    parser.add_argument("--plot", type=pathlib.Path, help="default: in docs")
+    parser.add_argument("--report", action="store_true", help="redraw from the JSON file, without training")
+    args = parser.parse_args(argv)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    name = "convergence" + "_fp8" * args.fp8 + "_tuned" * bool(args.model)
+    path = args.json or _HERE / f"{name}.json"
+    if not args.report:
+        config = dataclasses.replace(SMOLLM2_135M, num_hidden_layers=args.layers)
+        run = Run(
+            _on_host(args.model).config if args.model else config,
+            args.steps or (_FP8_STEPS if args.fp8 else _STEPS),
+            peak_rate=args.peak_rate,
+            fp8=args.fp8,
+            checkpoint=args.model,
+            seeds=tuple(args.seed),
+        )
+        path.write_text(json.dumps(measure(run)) + "\n", encoding="utf-8")
+    record = json.loads(path.read_text(encoding="utf-8"))
+    draw(record, args.plot or _HERE.parents[1] / "docs" / f"{name}.png")
+    report(record)
 
 
 if __name__ == "__main__":
