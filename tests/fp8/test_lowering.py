@@ -39,13 +39,23 @@ def test_llama_3_8b_s_mlp_runs_nine_fp8_products_in_1600_mib():
     assert not re.search(r"bf16\[(4096,14336|14336,4096)\]\S* fusion\(", text), "cuBLASLt scales dW"
 
 
-def test_llama_3_2_1b_s_step_fits_13500_mib_and_its_norms_quantise_for_the_mlps():
+def test_llama_3_2_1b_s_step_fits_13500_mib_with_the_head_and_its_norms_quantise():
     shapes = jax.eval_shape(lambda: steps.inputs(steps.LLAMA_1B, 4, 4096, jax.random.key(0)))
-    build = compiled(steps.ours(steps.LLAMA_1B, fp8=True), *shapes, compiler_options=steps.CUBLAS_ONLY)
+    build = compiled(steps.ours(steps.LLAMA_1B, fp8=True, fp8_head=True), *shapes, compiler_options=steps.CUBLAS_ONLY)
     assert build.scratch_mib <= 13500
     norms = re.findall(r"= \(?(\w+)\[16384,2048\].*mosaic_gpu_v2.*/rms_norm/\w+\"", build.executable.as_text())
-    # In 16 bits: the one before attention in both passes, and the last.
-    assert collections.Counter(norms) == {"f8e4m3fn": 16, "bf16": 2 * 16 + 1}
+    # The one before attention runs in both passes. Only the last is in 16 bits.
+    assert collections.Counter(norms) == {"f8e4m3fn": 3 * 16, "bf16": 1}
+
+
+def test_llama_3_2_1b_s_loss_adds_to_the_table_s_gradient_inside_its_fp8_product():
+    loss = forward_backward(functools.partial(pk.fused_linear_cross_entropy, fp8=True), (0, 1), cotangent=False)
+    build = compiled(loss, array(16384, 2048), array(128256, 2048), array(16384, dtype="int32"))
+    build.assert_kernels_are_healthy()
+    products = [line for line in build.executable.as_text().splitlines() if _FP8_PRODUCT in line]
+    # Two for the first chunk, and two in the loop over the others.
+    assert sorted('"beta":1' in line for line in products) == [False, False, False, True]
+    assert build.scratch_mib <= 2700
 
 
 # A tile of one row has a single scale to write, which the interpreter does not treat apart.
