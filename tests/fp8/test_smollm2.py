@@ -16,9 +16,14 @@ from tests.fp8.support import MATRICES, errors, rowwise_product, step
 pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
 
 
-def operands_of_every_projection():
+def model_and_ids():
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(NAME).encode(topics["class"])[:512]).view(2, -1)
+    return model, ids
+
+
+def operands_of_every_projection():
+    model, ids = model_and_ids()
     seen = []
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -40,3 +45,14 @@ def test_every_product_is_within_a_quarter_of_the_row_wise_recipe():
     ours, theirs = np.moveaxis(found, 1, 0)
     assert len(found) == 30 * 7
     assert (ours <= 1.25 * theirs).all()
+
+
+def test_the_head_keeps_the_loss_within_half_a_percent():
+    """Without a second term for the loud features, the loss is 2% higher, and the table's gradient a third off."""
+    model, ids = model_and_ids()
+    x, table = (tensor.detach().numpy() for tensor in (model.model(ids).last_hidden_state, model.lm_head.weight))
+    ours, exact = (
+        jax.jit(jax.value_and_grad(functools.partial(pk.causal_lm_loss, fp8=fp8), (0, 1)))(x, table, ids.numpy())
+        for fp8 in (True, False)
+    )
+    assert (errors(ours, exact) < [0.005, 0.08, 0.08]).all()
