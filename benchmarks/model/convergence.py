@@ -8,7 +8,6 @@ float32 one, or if either FP8 run ends 0.5% away from bfloat16.
 
 import argparse
 import dataclasses
-import functools
 import json
 import multiprocessing
 import os
@@ -45,6 +44,7 @@ SMOLLM2_135M = DecoderConfig(
 )
 OURS, THEIRS, EXACT = "ours, bfloat16", "transformers, bfloat16", "transformers, float32"
 FP8, FP8_HEAD = "ours, FP8", "ours, FP8 with the head"
+FP8_OPTIONS = {FP8: {"fp8": "always"}, FP8_HEAD: {"fp8": "always", "fp8_head": "always"}}
 _LINES = {
     EXACT: ("#8f9aa8", 4),
     THEIRS: ("#3f6fb5", 2),
@@ -186,13 +186,13 @@ def batches_of(run: Run) -> np.ndarray:
 def measure(run: Run) -> dict[str, Any]:
     batches = batches_of(run)
     with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
-        ours = functools.partial(pool.submit, in_our_decoder, run, batches, "bfloat16")
-        theirs = functools.partial(pool.submit, in_transformers, run, batches)
-        futures = {OURS: ours()}
+        futures = {OURS: pool.submit(in_our_decoder, run, batches, "bfloat16")}
         if run.fp8:
-            futures |= {FP8: ours(fp8="always"), FP8_HEAD: ours(fp8="always", fp8_head="always")}
+            for name, options in FP8_OPTIONS.items():
+                futures[name] = pool.submit(in_our_decoder, run, batches, "bfloat16", **options)
         else:
-            futures |= {THEIRS: theirs("bfloat16"), EXACT: theirs("float32")}
+            futures[THEIRS] = pool.submit(in_transformers, run, batches, "bfloat16")
+            futures[EXACT] = pool.submit(in_transformers, run, batches, "float32")
         return run.settings() | {name: future.result() for name, future in futures.items()}
 
 
@@ -239,7 +239,7 @@ def report(record: dict[str, Any]) -> None:
             )
     if THEIRS in record and not gap(record, OURS, THEIRS).mean() <= 2 * gap(record, THEIRS, EXACT).mean():
         raise SystemExit("Our curve is too far from transformers'.")
-    for name in record.keys() & {FP8, FP8_HEAD}:
+    for name in record.keys() & FP8_OPTIONS:
         if not abs(final_losses(record, name).mean() / final_losses(record, OURS).mean() - 1) <= 0.005:
             raise SystemExit(f'"{name}" ends too far from bfloat16.')
 

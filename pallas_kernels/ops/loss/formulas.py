@@ -65,7 +65,7 @@ class Slopes(NamedTuple):
         return jnp.abs(jnp.stack(jax.tree.leaves(terms))).sum(axis=0)
 
     def times(self, factor: jax.Array | float) -> "Slopes":
-        return Slopes(self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:-1]), self.row_scale)
+        return self._make((self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:-1]), self.row_scale))
 
 
 class Shares[T](NamedTuple):
