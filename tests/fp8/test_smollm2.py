@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import pallas_kernels as pk
+from pallas_kernels.internal import Weight, linear, linears_in_fp8
 from tests.decoder.test_smollm2 import NAME
 from tests.fp8.support import MATRICES, errors, rowwise_product, step
 
@@ -56,3 +57,17 @@ def test_the_head_keeps_the_loss_within_half_a_percent():
         for fp8 in (True, False)
     )
     assert (errors(ours, exact) < [0.005, 0.08, 0.08]).all()
+
+
+def test_query_key_and_value_lose_nothing_by_sharing_their_scales():
+    def run(joined, x, kernels, dys):
+        weights = [Weight(kernel) for kernel in kernels]
+        ys = linears_in_fp8(x, weights, None) if joined else [linear(x, weight, fp8=True) for weight in weights]
+        return sum((y * dy).sum() for y, dy in zip(ys, dys, strict=True))
+
+    gradients, operands = jax.jit(jax.grad(run, (1, 2)), static_argnums=0), list(operands_of_every_projection())
+    for first in range(0, len(operands), 7):
+        (x, *_), kernels, dys = zip(*operands[first : first + 3], strict=True)
+        exact = sum(dy @ kernel.T for dy, kernel in zip(dys, kernels, strict=True)), [x.T @ dy for dy in dys]
+        together, apart = (errors(gradients(joined, x, kernels, dys), exact) for joined in (True, False))
+        assert (together <= 1.05 * apart).all()

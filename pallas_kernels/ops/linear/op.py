@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from pallas_kernels.dispatch import Implementation
@@ -75,6 +76,10 @@ def _on_device(
 ) -> tuple[jax.Array, ...]:
     # Cast together, so that the gradients of x are added up before they are summed over devices.
     tokens, weights, source = vary_together((as_matrix(x), weights, source))
+    if len(weights) > 1 and (joined := _joined(weights)):
+        y = on_device(tokens, joined, fp8=fp8, dtype=dtype, implementation=implementation, source=source)
+        parts = lax.split(y, [weight.features_out for weight in weights], 1)
+        return tuple(part.reshape(*x.shape[:-1], part.shape[1]) for part in parts)
     weights = tuple(weight.on_tokens(x.shape[:-1]) for weight in weights)
     if fp8:
         passes = [(x.shape[-1], 1, x.dtype), *((weight.features_out, 1, dtype) for weight in weights)]
@@ -85,6 +90,14 @@ def _on_device(
     else:
         ys = matmuls.forward(Contraction(), tokens, weights)
     return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in ys)
+
+
+def _joined(weights: Weights) -> Weight | None:
+    """Plain weights as one. Apart, the narrow ones' matmuls and passes are too small to fill a GPU."""
+    if len({jax.tree.structure(weight) for weight in weights}) > 1 or weights[0].lora or weights[0].is_quantized:
+        return None
+    axis = weights[0].layout.index("O")
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, min(axis, parts[0].ndim - 1)), *weights)
 
 
 def as_matrix(x: jax.Array) -> jax.Array:
