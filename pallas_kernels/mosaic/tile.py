@@ -21,10 +21,10 @@ STRIP_SHAPE = (GROUP_ROWS, STRIP)
 _SWIZZLE_BYTES = 128
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = _SWIZZLE_BYTES) -> Any:
     """Shared memory in the layout that wgmma reads, and that warps access without conflicts."""
-    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))  # type: ignore[abstract]
+    tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))  # type: ignore[abstract]
 
 
 def unforeseen_zero(counter: Index) -> Index:
@@ -43,7 +43,8 @@ def as_rows(array: jax.Array) -> jax.Array:
 
 def staging_buffers(dtype: jnp.dtype) -> Any:
     """Two for each warpgroup, through which its results leave."""
-    return swizzled((2, 2, GROUP_ROWS, _SWIZZLE_BYTES // dtype.itemsize), dtype)
+    row_bytes = min(_SWIZZLE_BYTES, STRIP * dtype.itemsize)
+    return swizzled((2, 2, GROUP_ROWS, row_bytes // dtype.itemsize), dtype, row_bytes)
 
 
 class Tile:

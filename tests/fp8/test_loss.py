@@ -11,6 +11,7 @@ from flax import nnx
 
 import flax_modules as fm
 import pallas_kernels as pk
+from pallas_kernels.ops.loss import block_path
 from reference import fp8 as emulation
 from tests.fp8.support import errors
 from tests.fp8.test_layers import CONFIG, uses_fp8
@@ -85,9 +86,12 @@ def test_every_option_follows_the_emulation(implementation, dtype, without, opti
 @pytest.mark.parametrize(
     "sizes", [slow((300, 264, 520)), pytest.param((1000, 2048, 5000), marks=pytest.mark.gpu)], ids=str
 )
-def test_several_chunks_and_tiles(mosaic, sizes):
+@pytest.mark.parametrize("low_memory", [False, True])
+def test_several_chunks_and_tiles(mosaic, sizes, low_memory):
     inputs = problem(*sizes, bias=True)
-    assert_emulated(inputs._replace(labels=np.abs(inputs.labels)), implementation=mosaic, chunk_size=256)
+    assert_emulated(
+        inputs._replace(labels=np.abs(inputs.labels)), implementation=mosaic, chunk_size=256, low_memory=low_memory
+    )
 
 
 @pytest.mark.parametrize("implementation", ["xla", slow("mosaic")], indirect=True)
@@ -113,6 +117,16 @@ def test_sure_and_hopeless_tokens_and_the_softmax_s_tail_keep_their_gradients(im
     assert errors(scaled[:3], scaled[3:]).max() < 0.1
     actual = step(lambda inputs: fused(inputs, fp8=True, implementation=implementation), hopeless, BF16)
     assert errors(actual, step(lambda inputs: reference(inputs)["loss"], hopeless, F32)).max() < 0.05
+
+
+@pytest.mark.parametrize("implementation", ["xla", slow("mosaic")], indirect=True)
+def test_parts_of_a_padded_vocabulary_that_overlap_count_once(implementation, monkeypatch):
+    monkeypatch.setattr(block_path, "_LOW_MEMORY_LOGITS", 2**14 if implementation == "mosaic" else 2**12)
+    inputs = problem(24, HIDDEN, 500, bias=True)
+    padded = inputs._replace(weight=jnp.pad(inputs.weight, ((0, 101), (0, 0)), constant_values=1))
+    loss, (dx, dweight, dbias) = ours(padded, 1.0, vocab_size=500, low_memory=True, implementation=implementation)
+    found, gradients = emulated(inputs, 1.0)
+    assert_close((loss, dx, dweight[:500], dbias), (found["loss"], gradients), BF16)
 
 
 def test_reports_are_those_of_the_rounded_logits():

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from pallas_kernels.fp8_scales import E5M2
 from pallas_kernels.logits import LEAST_LOG, Transform
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
@@ -152,7 +154,7 @@ def stored_logits(logits: Logits) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def logit_gradient(logits: Logits, part: Part, width: int, column: jax.Array, slopes: list[Any]) -> jax.Array:
-    """`[tokens, width]` of the logits' gradient, from the fields of `Slopes`.
+    """`[tokens, width]` of the logits' gradient, from the fields of `Slopes`. Of FP8 operands, it is E5M2.
 
     Tiles outside `part` hold anything.
     """
@@ -169,11 +171,10 @@ def logit_gradient(logits: Logits, part: Part, width: int, column: jax.Array, sl
                 gradient -= across_strip(smoothing) * strip.class_weights
             tile.store(out, strip.left, strip.where_in_vocabulary(strip.times_cap_slope(gradient), 0.0))
 
-    out_type = jax.ShapeDtypeStruct((logits.x.shape[0], width), logits.x.dtype)
+    dtype = _STORED if logits.row_scale is None else E5M2
+    options: dict[str, Any] = {"out_type": jax.ShapeDtypeStruct((logits.x.shape[0], width), dtype), "stores": dtype}
     window = Window(rows=part.rows, columns=part.columns, column_offset=part.start)
-    return _over_logits(epilogue, logits, column, slopes, name="loss_logit_gradient", out_type=out_type, window=window)[
-        1
-    ]
+    return _over_logits(epilogue, logits, column, slopes, name="loss_logit_gradient", window=window, **options)[1]
 
 
 def add_x_gradient(total: jax.Array, gradient: jax.Array, logits: Logits, part: Part) -> jax.Array:
@@ -267,6 +268,7 @@ def _over_logits(
     per_row: list[jax.Array | None],
     *,
     window: Window = Window(),  # noqa: B008
+    stores: DTypeLike = _STORED,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Runs `epilogue(tile, strips of logits, per-row values, what it writes)` over the logits in `window`."""
@@ -309,7 +311,7 @@ def _over_logits(
         logits.x,
         [logits.weight],
         per_row=(column, per_row, logits.row_scale),
-        stores=_STORED,
+        stores=stores,
         inputs=(per_column, jax.tree.map(lambda s: jnp.reshape(s, 1).astype(jnp.int32), scalars)),
         rhs_transposed=logits.class_axis == 0,
         window=window,

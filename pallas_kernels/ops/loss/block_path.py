@@ -77,6 +77,11 @@ class BlockPath:
         rows = self._rows(x, head, tokens.column, tokens.kept | options.return_logsumexp, options)
         return rows.sums(), lambda slopes, in_range: _gradient_block(rows, slopes, x.dtype, in_range)
 
+    def gradient_of_part(
+        self, x: jax.Array, part: LocalHead, column: jax.Array, kept: jax.Array, slopes: Slopes, options: LossOptions
+    ) -> LogitGradient:
+        return _gradient_block(self._rows(x, part, column, kept, options), slopes, x.dtype)
+
     def recomputed_gradients(
         self,
         x: jax.Array,
@@ -89,7 +94,7 @@ class BlockPath:
         chunking: Chunking,
     ) -> Gradients[jax.Array | None]:
         accum_dtype, wanted = chunking.accum_dtype, Gradients(*(dtype is not None for dtype in dtypes))
-        most, multiple = chunking.chunk_size or _LOW_MEMORY_ROWS, self._alignment if self.fp8 else 1
+        most, multiple = chunking.chunk_size or _LOW_MEMORY_ROWS, self.ROW_MULTIPLE if self.fp8 else 1
         packing = TokenPacking.of(kept, even_chunk(kept.size, most, multiple))
         width = even_chunk(head.columns, max(self._small_block // packing.chunk, 1), self._alignment)
         width = min(width, head.columns)
@@ -103,13 +108,13 @@ class BlockPath:
             first_new = vary((parts - 1 - jnp.int32(countdown)) * width, varying_axes(x))
             start = jnp.minimum(first_new, head.columns - width)
             part, is_new = head.part(start, width), start + jnp.arange(width, dtype=jnp.int32) >= first_new
+            if overlaps and isinstance(part, fp8_head.Fp8Head):
+                part = part.with_x_gradient_from(is_new)
 
             def one_chunk(index: jax.Array, sums: Gradients) -> Gradients:
                 rows, row_kept, row_column, row_slopes = packing.pack((x, kept, column, slopes), index)
-                block = _gradient_block(
-                    self._rows(rows, part, row_column - start, row_kept, options), row_slopes, x.dtype
-                )
-                matrix = jnp.where(is_new, block.matrix, 0) if overlaps else block.matrix
+                block = self.gradient_of_part(rows, part, row_column - start, row_kept, row_slopes, options)
+                matrix = jnp.where(is_new, block.matrix, 0) if overlaps and not self.fp8 else block.matrix
                 new = block._replace(matrix=matrix).pull_back(rows, part, wanted, sums)
                 dx = packing.put_chunk(sums.x, jax.tree.map(jnp.add, packing.take_chunk(sums.x, index), new.x), index)
                 return new._replace(x=dx)

@@ -14,7 +14,7 @@ from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.rows.logits import too_narrow
 from pallas_kernels.ops.fp8 import quantize
 from pallas_kernels.ops.linear import adapters
-from pallas_kernels.ops.loss import kernel_path, results, schedules
+from pallas_kernels.ops.loss import results, schedules
 from pallas_kernels.ops.loss.divergence import Teacher
 from pallas_kernels.ops.loss.head import WeightLayout, checked_head
 from pallas_kernels.ops.loss.options import (
@@ -135,7 +135,6 @@ def _on_shard(
     gpu = device.current_gpu(x, weight) or device.target_gpu()
     # The exponentials need bfloat16's range, and their epilogue the wgmma main loop.
     fuses = x.dtype == jnp.bfloat16 and gpu.capability[0] == 9
-    fuses &= not options.fp8 or kernel_path.serves_fp8(options, chunking)
     narrow = None if fuses else too_narrow(weight.shape[class_axis])
     obstacle = quantize.hardware_obstacle(gpu) if options.fp8 else None
     choice = dispatch.choose(name, implementation, x, weight, obstacle=obstacle, xla_wins=narrow)

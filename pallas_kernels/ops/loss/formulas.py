@@ -65,7 +65,8 @@ class Slopes(NamedTuple):
         return jnp.abs(jnp.stack(jax.tree.leaves(terms))).sum(axis=0)
 
     def times(self, factor: jax.Array | float) -> "Slopes":
-        return self._make((self.logsumexp, *jax.tree.map(lambda slope: slope * factor, self[1:-1]), self.row_scale))
+        softmax, target, smoothing, tilt = jax.tree.map(lambda slope: slope * factor, self[1:-1])
+        return self._replace(softmax=softmax, target=target, smoothing=smoothing, tilt=tilt)
 
 
 class Shares[T](NamedTuple):

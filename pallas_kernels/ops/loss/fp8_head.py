@@ -47,18 +47,25 @@ class Fp8Head(LocalHead):
         _, loud = lax.top_k(loudness, min(_LOUD_FEATURES, head.hidden))
         sizes = quantize.largest(head.weight, 1 - head.class_axis)
         largest = quantize.largest(jnp.where(head.classes.is_class(head.columns), sizes, 0), 0)
-        scale, inverse = scale_and_inverse(largest)
+        return cls._rounded(head, scale_and_inverse(largest)[0], loud)
+
+    @classmethod
+    def _rounded(cls, head: LocalHead, scale: jax.Array, loud: jax.Array) -> Self:
+        _, inverse = scale_and_inverse(scale * LARGEST)
         values = quantize.rounded(head.weight, inverse)
         by_class, by_feature = head.oriented(values, quantize.transposed(head.implementation, values, None))
         chosen = jnp.take(head.weight, loud, axis=1 - head.class_axis, mode="clip")
         high, low = _two_terms(chosen.T if head.class_axis else chosen, inverse)
         by_class = jnp.concatenate([by_class, low, high], axis=1)
-        return cls(**vars(head), by_class=by_class, by_feature=by_feature, scale=scale, loud=loud)
+        return cls(**vars(head) | {"by_class": by_class, "by_feature": by_feature, "scale": scale, "loud": loud})
 
     def part(self, start: jax.Array, columns: int) -> Self:
-        by_class = lax.dynamic_slice_in_dim(self.by_class, start, columns, 0)
-        by_feature = lax.dynamic_slice_in_dim(self.by_feature, start, columns, 1)
-        return dataclasses.replace(super().part(start, columns), by_class=by_class, by_feature=by_feature)
+        """It is rounded anew, so that a pass that goes by parts holds no copy of the whole."""
+        return self._rounded(super().part(start, columns), self.scale, self.loud)
+
+    def with_x_gradient_from(self, classes: jax.Array) -> Self:
+        """From those under this mask alone, which spares a pass over the logits' gradient."""
+        return dataclasses.replace(self, by_feature=jnp.where(classes[None], self.by_feature, 0))
 
     def operand(self, x: jax.Array) -> Scaled:
         """`x` for the logits' matmul. Its rows' scales include the weight's."""

@@ -34,12 +34,6 @@ _BLOCK_LOGITS = 3 * 2**28  # 1.5 GiB
 _LOW_MEMORY_LOGITS = 2**27
 
 
-def serves_fp8(options: LossOptions, chunking: Chunking) -> bool:
-    """Only where the logits are computed once, and their gradient is a multiple of the exponentials."""
-    is_once = not chunking.low_memory and (options.reduction != "none" or chunking.keep_logits)
-    return is_once and not (options.transform.softcap and options.label_smoothing)
-
-
 def aligned(x: jax.Array, head: LocalHead, fp8: bool) -> tuple[jax.Array, LocalHead]:
     return padded_to(fp8_head.ALIGNMENT if fp8 else kernels.ALIGNMENT, x, head)
 
@@ -55,7 +49,7 @@ def default_chunk(head: LocalHead, low_memory: bool) -> int:
 def can_keep_logits(options: LossOptions) -> bool:
     least, most = _RECOVERABLE_CAPS
     softcap = options.transform.softcap
-    return not (softcap and options.label_smoothing) or least <= softcap <= most
+    return not (softcap and options.label_smoothing) or (least <= softcap <= most and not options.fp8)
 
 
 def leaves_out_smoothing(options: LossOptions) -> bool:
@@ -134,10 +128,13 @@ def recomputed_gradients(
     dtypes: Gradients[jnp.dtype | None],
     chunking: Chunking,
 ) -> Gradients[jax.Array | None]:
+    if options.fp8:
+        path = _RecomputingInFp8("mosaic", fp8=True)
+        return path.recomputed_gradients(x, head, kept, column, slopes, options, dtypes, chunking)
     # Each part of the vocabulary meets all tokens at once, so there is no running sum for `accum_dtype` to round.
     packing = TokenPacking.of(kept, round_up(kept.size, ROW_MULTIPLE))
     x, kept, column, slopes = packing.pack((x, kept, column, slopes))
-    slopes = slopes._replace(logsumexp=jnp.where(kept, slopes.logsumexp, -formulas.LOWEST_SHIFT))
+    slopes = _finite_in_padding(slopes, kept)
     rows, chunk_size = jnp.maximum(packing.count, 1), chunking.chunk_size
     width = chunk_size * head.columns // packing.rows if chunk_size else _LOW_MEMORY_LOGITS // packing.rows
     if not chunk_size:
@@ -166,6 +163,26 @@ def recomputed_gradients(
     )
     totals = lax.fori_loop(0, -(-head.columns // width), one_part, vary(totals, varying_axes(x)))
     return totals._replace(x=packing.unpack(totals.x))
+
+
+class _RecomputingInFp8(BlockPath):
+    """The gradients' FP8 matmuls are cuBLASLt's, which has no windows, so they go block by block."""
+
+    ROW_MULTIPLE = kernels.TILE_ROWS
+
+    def gradient_of_part(
+        self, x: jax.Array, part: LocalHead, column: jax.Array, kept: jax.Array, slopes: Slopes, options: LossOptions
+    ) -> LogitGradient:
+        logits = _logits(x, part, options)._replace(class_columns=part.classes.class_count)
+        whole = kernels.Part(len(x), 0, part.columns)
+        matrix = kernels.logit_gradient(
+            logits, whole, part.columns, column, _finite_in_padding(slopes, kept).for_kernels
+        )
+        return LogitGradient(matrix, slopes.row_scale)
+
+
+def _finite_in_padding(slopes: Slopes, kept: jax.Array) -> Slopes:
+    return slopes._replace(logsumexp=jnp.where(kept, slopes.logsumexp, -formulas.LOWEST_SHIFT))
 
 
 def _logits(x: jax.Array, head: LocalHead, options: LossOptions) -> kernels.Logits:
