@@ -8,7 +8,7 @@ largest entry. Each row is scaled so that its target's entry, which is usually t
 """
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,8 @@ class Fp8Head(LocalHead):
         chosen = jnp.take(head.weight, loud, axis=1 - head.class_axis, mode="clip")
         high, low = _two_terms(chosen.T if head.class_axis else chosen, inverse)
         by_class = jnp.concatenate([by_class, low, high], axis=1)
-        return cls(**vars(head) | {"by_class": by_class, "by_feature": by_feature, "scale": scale, "loud": loud})
+        rounded: dict[str, Any] = {"by_class": by_class, "by_feature": by_feature, "scale": scale, "loud": loud}
+        return cls(**vars(head) | rounded)
 
     def part(self, start: jax.Array, columns: int) -> Self:
         """It is rounded anew, so that a pass that goes by parts holds no copy of the whole."""
