@@ -26,7 +26,7 @@ from pallas_kernels.varying import vary_together
 
 FP8_OP = "fp8_dot_general"
 
-type Weights = tuple[Weight, ...]
+type _Siblings = tuple[Weight, ...]  # that read one input
 
 
 def linear(x: jax.Array, weight: Weight, *, fp8: bool = False, implementation: Implementation | None = None) -> Any:
@@ -92,7 +92,7 @@ def _on_device(
     return tuple(y.reshape(*x.shape[:-1], y.shape[-1]) for y in ys)
 
 
-def _joined(weights: Weights) -> Weight | None:
+def _joined(weights: _Siblings) -> Weight | None:
     """Plain weights as one. Apart, the narrow ones' matmuls and passes are too small to fill a GPU."""
     if len({jax.tree.structure(weight) for weight in weights}) > 1 or weights[0].lora or weights[0].is_quantized:
         return None
@@ -110,7 +110,7 @@ def _operand(fp8: Implementation | None, tokens: jax.Array, dtype: jnp.dtype) ->
 
 
 def _multiply(
-    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, source: NormInput | None
+    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: _Siblings, source: NormInput | None
 ) -> tuple[list[jax.Array], Matrix]:
     weights, tokens = in_turn(weights, normed.quantized(source, dtype) or _operand(fp8, x, dtype))
     ys = matmuls.forward(Contraction(fp8 or "xla"), tokens, [weight.rounded(dtype, fp8) for weight in weights])
@@ -120,7 +120,7 @@ def _multiply(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _rounding_linears(
-    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: Weights, source: NormInput | None
+    fp8: Implementation | None, dtype: jnp.dtype, x: jax.Array, weights: _Siblings, source: NormInput | None
 ) -> list[jax.Array]:
     """Each pass rounds the bases to FP8, or widens them, by itself. `fp8` is the implementation that quantises."""
     return _multiply(fp8, dtype, x, weights, source)[0]
