@@ -122,8 +122,9 @@ def _sdpa() -> Callable[..., Any]:
     def attend(q: Any, k: Any, v: Any, _: Any) -> Any:
         sharing = q.shape[2] // k.shape[2]
         k, v = (tensor.repeat_interleave(sharing, 2) if sharing > 1 else tensor for tensor in (k, v))
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         with sdpa_kernel(order, set_priority=True):
-            output = scaled_dot_product_attention(*(tensor.transpose(1, 2) for tensor in (q, k, v)), is_causal=True)
+            output = scaled_dot_product_attention(q, k, v, is_causal=True)
         return output.transpose(1, 2)
 
     return torch_forward_backward(attend, _QKV)
@@ -133,8 +134,8 @@ def _in_blocks() -> Callable[..., Any]:
     import torch
 
     def attend(q: Any, k: Any, v: Any, _: Any) -> Any:
-        heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        return gemma4.causal_in_blocks(None, *heads_first, mask=None, scaling=q.shape[-1] ** -0.5)[0]
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return gemma4.causal_in_blocks(None, q, k, v, mask=None, scaling=q.shape[-1] ** -0.5)[0]
 
     return torch_forward_backward(torch.compile(attend, dynamic=False), _QKV)
 

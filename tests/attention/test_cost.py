@@ -113,4 +113,4 @@ def test_layers_of_wide_heads_do_not_hold_each_others_sums():
         step = gradients(implementation="mosaic", transform=again_and_again)
         return compile_for(offline.HOPPER, step, *shapes(4096, heads=(8, 1), size=512)).scratch_mib
 
-    assert layers(6) - layers(3) < 3 * 64 * 1.4
+    assert layers(4) - layers(2) < 2 * 64 * 1.4

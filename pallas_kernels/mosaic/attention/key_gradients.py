@@ -42,7 +42,8 @@ def run(
 ) -> Sequence[jax.Array]:
     tiling = TILINGS[problem.width].fitted_to_backward(problem)
     # The wider the sums, the fewer registers are left for the rest.
-    compute = {192: _one_matmul_at_a_time, 256: _one_gradient_each}.get(problem.width, _both_gradients)
+    frugal: dict[int, Callable[..., None]] = {192: _one_matmul_at_a_time, 256: _one_gradient_each}
+    compute = frugal.get(problem.width, _both_gradients)
     shared = compute is _one_gradient_each
     slopes = swizzled((GROUP_ROWS, tiling.block), jnp.float32)
     return pipeline.run(

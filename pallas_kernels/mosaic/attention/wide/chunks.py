@@ -67,10 +67,10 @@ class QueryChunks:
             return self.to_rows(jnp.broadcast_to(per_token[..., None], self.shape))
 
         count = self.shape[0] * self.key_heads
-        groups = (_equal_groups(math.prod(self.shape), count * parts) for parts in (1, self.parts))
+        groups, parts = (_equal_groups(math.prod(self.shape), count * each) for each in (1, self.parts))
         ids = None if self._row_ids is None else per_row(self.queries.read(self._row_ids, index))
         lengths, positions = (self.queries.length, self.keys.length), per_row(self.queries.positions(index)[None])
-        return QueryChunk(self.scores, *groups, *lengths, self._bounds[index], positions, ids, self._key_ids)
+        return QueryChunk(self.scores, groups, parts, *lengths, self._bounds[index], positions, ids, self._key_ids)
 
     def to_rows(self, chunk: jax.Array) -> jax.Array:
         """`[batch, tokens, heads, ...]` as `[rows, ...]`."""
