@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import device, dispatch
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.rows.logits import too_narrow
+from pallas_kernels.ops.fp8 import quantize
 from pallas_kernels.ops.linear import adapters
 from pallas_kernels.ops.loss import results, schedules
 from pallas_kernels.ops.loss.divergence import Teacher
@@ -135,7 +136,8 @@ def _on_shard(
     # The exponentials need bfloat16's range, and their epilogue the wgmma main loop.
     fuses = x.dtype == jnp.bfloat16 and gpu.capability[0] == 9
     narrow = None if fuses else too_narrow(weight.shape[class_axis])
-    choice = dispatch.choose(name, implementation, x, weight, xla_wins=narrow)
+    obstacle = quantize.hardware_obstacle(gpu) if options.fp8 else None
+    choice = dispatch.choose(name, implementation, x, weight, obstacle=obstacle, xla_wins=narrow)
     schedule = LossSchedule(
         options.on_axes(vocab_axis, data_axis), choice, fuses and choice == "mosaic", class_axis, chunking
     )

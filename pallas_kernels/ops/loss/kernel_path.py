@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.fp8_scales import E5M2
 from pallas_kernels.mosaic.epilogues import loss as kernels
-from pallas_kernels.ops.loss import formulas
+from pallas_kernels.ops.fp8 import quantize
+from pallas_kernels.ops.loss import formulas, fp8_head
 from pallas_kernels.ops.loss.block_path import BlockPath
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
-from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient
+from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient, padded_to
 from pallas_kernels.ops.loss.options import Chunking, LossOptions
 from pallas_kernels.ops.loss.packing import TokenPacking
 from pallas_kernels.ops.loss.row_passes import LogitRows
@@ -32,10 +34,8 @@ _BLOCK_LOGITS = 3 * 2**28  # 1.5 GiB
 _LOW_MEMORY_LOGITS = 2**27
 
 
-def aligned(x: jax.Array, head: LocalHead) -> tuple[jax.Array, LocalHead]:
-    hidden = round_up(max(head.hidden, 1), kernels.ALIGNMENT)
-    columns = round_up(head.columns, kernels.ALIGNMENT)
-    return jnp.pad(x, ((0, 0), (0, hidden - head.hidden))), head.padded(columns, hidden)
+def aligned(x: jax.Array, head: LocalHead, fp8: bool) -> tuple[jax.Array, LocalHead]:
+    return padded_to(fp8_head.ALIGNMENT if fp8 else kernels.ALIGNMENT, x, head)
 
 
 def default_chunk(head: LocalHead, low_memory: bool) -> int:
@@ -49,7 +49,7 @@ def default_chunk(head: LocalHead, low_memory: bool) -> int:
 def can_keep_logits(options: LossOptions) -> bool:
     least, most = _RECOVERABLE_CAPS
     softcap = options.transform.softcap
-    return not (softcap and options.label_smoothing) or least <= softcap <= most
+    return not (softcap and options.label_smoothing) or (least <= softcap <= most and not options.fp8)
 
 
 def leaves_out_smoothing(options: LossOptions) -> bool:
@@ -85,13 +85,18 @@ def scan_logits(
         shift = jnp.where(overflowed, jnp.maximum(found.largest, shift), shift)
         found = kernels.redo_exponentials(found, overflowed, logits, column, shift, store=store)
     sums = RowSums(shift, found.tile_sums.sum(axis=0), found.weighted, found.largest if argmax else None, found.argmax)
-    sums = sums._replace(moment=None if found.tile_moments is None else found.tile_moments.sum(axis=0))
+    moment = None if found.tile_moments is None else found.tile_moments.sum(axis=0)
+    sums = sums._replace(moment=moment, target=found.target)
 
     def gradient(slopes: Slopes, _: bool) -> LogitGradient:
         row_scale = slopes.softmax * jnp.exp(shift - slopes.logsumexp)
         cap_slope = transform.times_cap_slope(jnp.ones_like(target_logit), target_logit)
         if not second_pass:
-            return _with_target(found.stored, column, row_scale, cap_slope * slopes.target, shift - slopes.logsumexp)
+            block = _with_target(found.stored, column, row_scale, cap_slope * slopes.target, shift - slopes.logsumexp)
+            if slopes.row_scale is None:
+                return block
+            assert block.row_scale is not None
+            return LogitGradient(quantize.rounded(block.matrix, block.row_scale[:, None], E5M2), slopes.row_scale)
         assert slopes.smoothing is not None
         exponentials, weights = found.stored.astype(jnp.float32), head.classes.dense_weights(head.columns)
         matrix = row_scale[:, None] * exponentials - slopes.smoothing[:, None] * weights[None]
@@ -123,10 +128,13 @@ def recomputed_gradients(
     dtypes: Gradients[jnp.dtype | None],
     chunking: Chunking,
 ) -> Gradients[jax.Array | None]:
+    if options.fp8:
+        path = _RecomputingInFp8("mosaic", fp8=True)
+        return path.recomputed_gradients(x, head, kept, column, slopes, options, dtypes, chunking)
     # Each part of the vocabulary meets all tokens at once, so there is no running sum for `accum_dtype` to round.
     packing = TokenPacking.of(kept, round_up(kept.size, ROW_MULTIPLE))
     x, kept, column, slopes = packing.pack((x, kept, column, slopes))
-    slopes = slopes._replace(logsumexp=jnp.where(kept, slopes.logsumexp, -formulas.LOWEST_SHIFT))
+    slopes = _finite_in_padding(slopes, kept)
     rows, chunk_size = jnp.maximum(packing.count, 1), chunking.chunk_size
     width = chunk_size * head.columns // packing.rows if chunk_size else _LOW_MEMORY_LOGITS // packing.rows
     if not chunk_size:
@@ -137,7 +145,7 @@ def recomputed_gradients(
 
     def one_part(index: jax.Array, totals: Gradients) -> Gradients:
         part = kernels.Part(rows, index * width, jnp.minimum(width, head.columns - index * width))
-        block = kernels.logit_gradient(logits, part, width, column, list(slopes))
+        block = kernels.logit_gradient(logits, part, width, column, slopes.for_kernels)
         dx, dweight, dbias = totals
         if dx is not None:
             dx = kernels.add_x_gradient(dx, block, logits, part)
@@ -157,11 +165,35 @@ def recomputed_gradients(
     return totals._replace(x=packing.unpack(totals.x))
 
 
+class _RecomputingInFp8(BlockPath):
+    """The gradients' FP8 matmuls are cuBLASLt's, which has no windows, so they go block by block."""
+
+    ROW_MULTIPLE = kernels.TILE_ROWS
+
+    def gradient_of_part(
+        self, x: jax.Array, part: LocalHead, column: jax.Array, kept: jax.Array, slopes: Slopes, options: LossOptions
+    ) -> LogitGradient:
+        logits = _logits(x, part, options)._replace(class_columns=part.classes.class_count)
+        whole = kernels.Part(len(x), 0, part.columns)
+        matrix = kernels.logit_gradient(
+            logits, whole, part.columns, column, _finite_in_padding(slopes, kept).for_kernels
+        )
+        return LogitGradient(matrix, slopes.row_scale)
+
+
+def _finite_in_padding(slopes: Slopes, kept: jax.Array) -> Slopes:
+    return slopes._replace(logsumexp=jnp.where(kept, slopes.logsumexp, -formulas.LOWEST_SHIFT))
+
+
 def _logits(x: jax.Array, head: LocalHead, options: LossOptions) -> kernels.Logits:
     whole_tiles = not options.vocab_axis and options.vocab_size == round_up(head.columns, kernels.TILE_COLUMNS)
     weights = head.classes.dense_weights(head.columns) if options.label_smoothing else None
     count = None if whole_tiles else head.classes.class_count
-    return kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
+    logits = kernels.Logits(x, head.weight, head.class_axis, head.bias, options.transform, count, weights)
+    if isinstance(head, fp8_head.Fp8Head):
+        tokens = head.operand(x)
+        return logits._replace(x=tokens.values, weight=head.by_class, class_axis=0, row_scale=tokens.rows)
+    return logits
 
 
 def _with_target(
