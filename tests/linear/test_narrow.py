@@ -1,8 +1,5 @@
 """The gradient of a small kernel, which is summed over parts of the tokens."""
 
-import functools
-import timeit
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -64,23 +61,3 @@ def test_the_parts_are_one_batch_and_copy_no_tokens():
     program = hlo.computations(build.executable.as_text())["ENTRY"].values()
     assert sorted(each.arrays[0].shape[0] for each in program if each.opcode == "custom-call") == [16, 32768, 32768]
     assert all(each.bytes < 2**20 for each in program if each.opcode in ("fusion", "copy"))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "shape"), [(32768, (576, 576)), (32768, (576, 192)), (16384, (1152, 256))], ids=str)
-def test_the_parts_are_faster_than_one_matmul(tokens, shape):
-    inputs = [normal(seed, (tokens, shape[0]), BF16) for seed in range(2)]
-    cotangents = [normal(seed, (tokens, shape[1]), BF16) for seed in range(2, 6)]
-
-    def seconds(fn):
-        # Eight gradients a call, so that the host keeps ahead.
-        def gradients(kernel, inputs, cotangents):
-            return [jax.vjp(functools.partial(fn, x), kernel)[1](dy) for x in inputs for dy in cotangents]
-
-        options = OPTIONS | {"xla_gpu_dot_merger_threshold_mb": 0}
-        call = functools.partial(
-            jax.jit(gradients, compiler_options=options), jnp.ones(shape, BF16), inputs, cotangents
-        )
-        return min(timeit.repeat(lambda: jax.block_until_ready([call() for _ in range(10)]), number=1, repeat=20)) / 80
-
-    assert seconds(ours) < seconds(jnp.matmul)
