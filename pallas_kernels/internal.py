@@ -24,7 +24,7 @@ from pallas_kernels.ops.experts.balance import RouterStatistics, router_statisti
 from pallas_kernels.ops.experts.mlp import checked_gating, run_moe_mlp
 from pallas_kernels.ops.fp8.normed import NormInput
 from pallas_kernels.ops.linear.adapters import Adapters, LowRank, with_rank_features
-from pallas_kernels.ops.linear.op import linear
+from pallas_kernels.ops.linear.op import linear, linears_in_fp8
 from pallas_kernels.ops.linear.quantized import Quantization, Quantized
 from pallas_kernels.ops.linear.weight import Weight
 from pallas_kernels.ops.loss.distillation import resized
@@ -32,6 +32,7 @@ from pallas_kernels.ops.mlp.arguments import MlpOptions, MlpWeights
 from pallas_kernels.ops.mlp.gated import run_gated_mlp
 from pallas_kernels.ops.mlp.tiled_gated import run_tiled_gated_mlp
 from pallas_kernels.ops.norm import CastingMode, NormOptions
+from pallas_kernels.ops.normed_rope import normed_rope
 from pallas_kernels.ops.nvfp4.kernel import Nvfp4Kernel
 from pallas_kernels.ops.post_training.arguments import laid_out_like
 from pallas_kernels.ops.post_training.objective import reads_sequences

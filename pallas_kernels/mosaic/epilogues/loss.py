@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from pallas_kernels.fp8_scales import E5M2
 from pallas_kernels.logits import LEAST_LOG, Transform
 from pallas_kernels.mosaic.matmul import matmul
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
@@ -22,6 +24,7 @@ Store = Literal["nothing", "exponentials", "exponentials times cap slope"]
 
 _LOG2_E = math.log2(math.e)
 _LOWEST = -1e38
+_STORED = jnp.bfloat16
 
 
 class Logits(NamedTuple):
@@ -34,6 +37,7 @@ class Logits(NamedTuple):
     transform: Transform
     class_columns: jax.Array | None  # None if they fill whole tiles
     class_weights: jax.Array | None  # only for smoothing; 0 in the padding
+    row_scale: jax.Array | None = None  # of the product of FP8 operands
 
 
 class Part(NamedTuple):
@@ -53,6 +57,7 @@ class Exponentials(NamedTuple):
     weighted: Any  # each row's sum of class weight times z
     argmax: Any
     tile_moments: Any  # like `tile_sums`, of (z - shift) * exp(z - shift)
+    target: Any = None  # in FP8, each row's z at its target, or 0
 
 
 class _Strip(NamedTuple):
@@ -91,10 +96,9 @@ def exponentials(
     """One pass over the logits. `column` is each row's target, or -1."""
     rows, columns = logits.x.shape[0], logits.weight.shape[logits.class_axis]
     per_tile = jax.ShapeDtypeStruct((-(-columns // TILE_COLUMNS), rows), jnp.float32)
-    stored = None if store == "nothing" else jax.ShapeDtypeStruct((rows, columns), logits.x.dtype)
-    out_type = Exponentials(
-        stored, *(per_tile if on else None for on in (True, largest or argmax, weighted, argmax, moment))
-    )
+    stored = None if store == "nothing" else jax.ShapeDtypeStruct((rows, columns), _STORED)
+    wanted = True, largest or argmax, weighted, argmax, moment, logits.row_scale is not None
+    out_type = Exponentials(stored, *(per_tile if on else None for on in wanted))
     epilogue = functools.partial(_exponentials_epilogue, store)
     _, found = _over_logits(epilogue, logits, column, [shift], name="loss_exponentials", out_type=out_type)
     if argmax:
@@ -104,6 +108,7 @@ def exponentials(
     return found._replace(
         largest=None if found.largest is None else found.largest.max(axis=0),
         weighted=None if found.weighted is None else found.weighted.sum(axis=0),
+        target=None if found.target is None else found.target.sum(axis=0),
     )
 
 
@@ -149,7 +154,7 @@ def stored_logits(logits: Logits) -> tuple[jax.Array, jax.Array, jax.Array]:
 
 
 def logit_gradient(logits: Logits, part: Part, width: int, column: jax.Array, slopes: list[Any]) -> jax.Array:
-    """`[tokens, width]` of the logits' gradient, from the fields of `Slopes`.
+    """`[tokens, width]` of the logits' gradient, from the fields of `Slopes`. Of FP8 operands, it is E5M2.
 
     Tiles outside `part` hold anything.
     """
@@ -166,11 +171,10 @@ def logit_gradient(logits: Logits, part: Part, width: int, column: jax.Array, sl
                 gradient -= across_strip(smoothing) * strip.class_weights
             tile.store(out, strip.left, strip.where_in_vocabulary(strip.times_cap_slope(gradient), 0.0))
 
-    out_type = jax.ShapeDtypeStruct((logits.x.shape[0], width), logits.x.dtype)
+    dtype = _STORED if logits.row_scale is None else E5M2
+    options: dict[str, Any] = {"out_type": jax.ShapeDtypeStruct((logits.x.shape[0], width), dtype), "stores": dtype}
     window = Window(rows=part.rows, columns=part.columns, column_offset=part.start)
-    return _over_logits(epilogue, logits, column, slopes, name="loss_logit_gradient", out_type=out_type, window=window)[
-        1
-    ]
+    return _over_logits(epilogue, logits, column, slopes, name="loss_logit_gradient", window=window, **options)[1]
 
 
 def add_x_gradient(total: jax.Array, gradient: jax.Array, logits: Logits, part: Part) -> jax.Array:
@@ -223,6 +227,7 @@ def _exponentials_epilogue(
     total: Any = 0.0
     weighted: Any = 0.0
     moment: Any = 0.0
+    target: Any = 0.0
     largest: Any = None
     argmax: Any = None
     for index, strip in enumerate(strips):
@@ -238,6 +243,8 @@ def _exponentials_epilogue(
             largest = best if index == 0 else jnp.maximum(largest, best)
         if out.weighted is not None:
             weighted += (strip.z * strip.class_weights).sum(axis=1)
+        if out.target is not None:
+            target += jnp.where(strip.is_other, 0.0, strip.z).sum(axis=1)
         exponent = _log2_over(others, shift)
         values = jnp.exp2(exponent)
         total += values.sum(axis=1)
@@ -245,7 +252,7 @@ def _exponentials_epilogue(
             moment += (values * jnp.maximum(exponent, LEAST_LOG)).sum(axis=1)
         if store != "nothing":
             tile.store(out.stored, strip.left, values if store == "exponentials" else strip.times_cap_slope(values))
-    for ref, values in zip(out[1:], (total, largest, weighted, argmax, moment / _LOG2_E), strict=True):
+    for ref, values in zip(out[1:], (total, largest, weighted, argmax, moment / _LOG2_E, target), strict=True):
         if ref is not None:
             ref[tile.column_tile, tile.rows] = values
 
@@ -261,6 +268,7 @@ def _over_logits(
     per_row: list[jax.Array | None],
     *,
     window: Window = Window(),  # noqa: B008
+    stores: DTypeLike = _STORED,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Runs `epilogue(tile, strips of logits, per-row values, what it writes)` over the logits in `window`."""
@@ -276,11 +284,13 @@ def _over_logits(
     def with_logits(tile: Tile, inputs: Any, overwritten: Any, outputs: Any) -> None:
         (bias, class_weights), scalar_refs = inputs
         offset, class_columns = (None if ref is None else ref[0] for ref in scalar_refs)
-        target, values = tile.per_row
+        target, values, row_scale = tile.per_row
 
         def strips() -> Iterator[_Strip]:
             for left, (z,) in tile.strips():
                 first = left if offset is None else left + offset
+                if row_scale is not None:
+                    z *= across_strip(row_scale)
                 if bias is not None:
                     z += tile.per_column(bias, first)
                 cap_slope = None
@@ -300,7 +310,8 @@ def _over_logits(
         with_logits,
         logits.x,
         [logits.weight],
-        per_row=(column, per_row),
+        per_row=(column, per_row, logits.row_scale),
+        stores=stores,
         inputs=(per_column, jax.tree.map(lambda s: jnp.reshape(s, 1).astype(jnp.int32), scalars)),
         rhs_transposed=logits.class_axis == 0,
         window=window,

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.fp8_scales import E5M2
+from pallas_kernels.ops.loss import fp8_head
 from pallas_kernels.ops.loss.formulas import RowSums, Slopes
-from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient
+from pallas_kernels.ops.loss.head import Gradients, LocalHead, LogitGradient, padded_to
 from pallas_kernels.ops.loss.options import Chunking, LossOptions
 from pallas_kernels.ops.loss.packing import TokenPacking, even_chunk
 from pallas_kernels.ops.loss.row_passes import LogitRows
@@ -31,12 +33,15 @@ class BlockPath:
     """It has the functions of `kernel_path`."""
 
     implementation: Implementation
+    fp8: bool = False
 
     @property
     def ROW_MULTIPLE(self) -> int:
         return self._alignment
 
-    def aligned(self, x: jax.Array, head: LocalHead) -> tuple[jax.Array, LocalHead]:
+    def aligned(self, x: jax.Array, head: LocalHead, fp8: bool) -> tuple[jax.Array, LocalHead]:
+        if fp8 and self.implementation == "mosaic":
+            return padded_to(fp8_head.ALIGNMENT, x, head)
         return x, head.padded(round_up(head.columns, self._alignment), head.hidden)
 
     def default_chunk(self, head: LocalHead, low_memory: bool) -> int:
@@ -50,7 +55,7 @@ class BlockPath:
         return True
 
     def leaves_out_smoothing(self, options: LossOptions) -> bool:
-        return False
+        return self.fp8 and options.transform.softcap is None
 
     def _rows(
         self, x: jax.Array, head: LocalHead, column: jax.Array, active: jax.Array, options: LossOptions
@@ -72,6 +77,11 @@ class BlockPath:
         rows = self._rows(x, head, tokens.column, tokens.kept | options.return_logsumexp, options)
         return rows.sums(), lambda slopes, in_range: _gradient_block(rows, slopes, x.dtype, in_range)
 
+    def gradient_of_part(
+        self, x: jax.Array, part: LocalHead, column: jax.Array, kept: jax.Array, slopes: Slopes, options: LossOptions
+    ) -> LogitGradient:
+        return _gradient_block(self._rows(x, part, column, kept, options), slopes, x.dtype)
+
     def recomputed_gradients(
         self,
         x: jax.Array,
@@ -84,7 +94,8 @@ class BlockPath:
         chunking: Chunking,
     ) -> Gradients[jax.Array | None]:
         accum_dtype, wanted = chunking.accum_dtype, Gradients(*(dtype is not None for dtype in dtypes))
-        packing = TokenPacking.of(kept, even_chunk(kept.size, chunking.chunk_size or _LOW_MEMORY_ROWS))
+        most, multiple = chunking.chunk_size or _LOW_MEMORY_ROWS, self.ROW_MULTIPLE if self.fp8 else 1
+        packing = TokenPacking.of(kept, even_chunk(kept.size, most, multiple))
         width = even_chunk(head.columns, max(self._small_block // packing.chunk, 1), self._alignment)
         width = min(width, head.columns)
         parts, overlaps = -(-head.columns // width), head.columns % width != 0
@@ -97,13 +108,13 @@ class BlockPath:
             first_new = vary((parts - 1 - jnp.int32(countdown)) * width, varying_axes(x))
             start = jnp.minimum(first_new, head.columns - width)
             part, is_new = head.part(start, width), start + jnp.arange(width, dtype=jnp.int32) >= first_new
+            if overlaps and isinstance(part, fp8_head.Fp8Head):
+                part = part.with_x_gradient_from(is_new)
 
             def one_chunk(index: jax.Array, sums: Gradients) -> Gradients:
                 rows, row_kept, row_column, row_slopes = packing.pack((x, kept, column, slopes), index)
-                block = _gradient_block(
-                    self._rows(rows, part, row_column - start, row_kept, options), row_slopes, x.dtype
-                )
-                matrix = jnp.where(is_new, block.matrix, 0) if overlaps else block.matrix
+                block = self.gradient_of_part(rows, part, row_column - start, row_kept, row_slopes, options)
+                matrix = jnp.where(is_new, block.matrix, 0) if overlaps and not self.fp8 else block.matrix
                 new = block._replace(matrix=matrix).pull_back(rows, part, wanted, sums)
                 dx = packing.put_chunk(sums.x, jax.tree.map(jnp.add, packing.take_chunk(sums.x, index), new.x), index)
                 return new._replace(x=dx)
@@ -131,7 +142,7 @@ class BlockPath:
     @property
     def _alignment(self) -> int:
         """cuBLAS has no fast matmul for other sizes."""
-        return 8 if self.implementation == "mosaic" else 1
+        return (fp8_head.ALIGNMENT if self.fp8 else 8) if self.implementation == "mosaic" else 1
 
     @property
     def _small_block(self) -> int:
@@ -139,6 +150,9 @@ class BlockPath:
 
 
 def _gradient_block(rows: LogitRows, slopes: Slopes, dtype: jnp.dtype, in_range: bool = False) -> LogitGradient:
+    if slopes.row_scale is not None:
+        # On a GPU, XLA would skip the rounding for a reader that widens the values again.
+        return LogitGradient(lax.optimization_barrier(rows.gradient(slopes, jnp.dtype(E5M2))), slopes.row_scale)
     factor, undo = (1.0, None) if in_range else within_range(slopes.bounds(rows.classes), dtype)
     return LogitGradient(rows.gradient(slopes.times(factor), dtype, in_place=True), scale=undo)
 
