@@ -31,17 +31,6 @@ from examples.tokenizing import encode, new_tokenizer, pretrained_tokenizer
 from flax_modules import Decoder, DecoderConfig
 from pallas_kernels.dispatch import recorded_choices
 
-SMOLLM2_135M = DecoderConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    rms_norm_eps=1e-5,
-    rope_theta=100000.0,
-    tie_word_embeddings=True,
-)
 OURS, THEIRS, EXACT = "ours, bfloat16", "transformers, bfloat16", "transformers, float32"
 FP8, FP8_HEAD = "ours, FP8", "ours, FP8 with the head"
 FP8_OPTIONS = {FP8: {"fp8": "always"}, FP8_HEAD: {"fp8": "always", "fp8_head": "always"}}
@@ -61,7 +50,7 @@ _BETAS, _EPSILON, _DECAY, _CLIP = (0.9, 0.95), 1e-8, 0.1, 1.0
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    config: DecoderConfig = SMOLLM2_135M
+    config: DecoderConfig = steps.SMOLLM2_135M
     steps: int = _STEPS
     batch: int = 8
     sequence: int = 256
@@ -250,7 +239,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, help=f"default: {_STEPS}, or {_FP8_STEPS} with --fp8")
     start = parser.add_mutually_exclusive_group()
     start.add_argument("--model", help="start from this checkpoint, a folder or a name on the Hub")
-    start.add_argument("--layers", type=int, default=SMOLLM2_135M.num_hidden_layers, help="of the random model")
+    start.add_argument("--layers", type=int, default=steps.SMOLLM2_135M.num_hidden_layers, help="of the random model")
     parser.add_argument("--seed", type=int, nargs="+", default=Run.seeds, help="of the weights, or --model's batches")
     parser.add_argument("--peak-rate", type=float, default=Run.peak_rate, help="at 3e-4 the loss has spikes")
     parser.add_argument("--json", type=pathlib.Path, help="where the losses go; default: beside this file")
@@ -261,7 +250,7 @@ def main(argv: list[str] | None = None) -> None:
     name = "convergence" + "_fp8" * args.fp8 + "_tuned" * bool(args.model)
     path = args.json or _HERE / f"{name}.json"
     if not args.report:
-        config = dataclasses.replace(SMOLLM2_135M, num_hidden_layers=args.layers)
+        config = dataclasses.replace(steps.SMOLLM2_135M, num_hidden_layers=args.layers)
         run = Run(
             _on_host(args.model).config if args.model else config,
             args.steps or (_FP8_STEPS if args.fp8 else _STEPS),
