@@ -11,7 +11,6 @@ import torch
 from flax import nnx
 
 import flax_modules as fm
-from flax_modules.checkpoints.model_folder import EMBEDDING
 from flax_modules.decoder.config import FAMILIES
 from flax_modules.decoder.spec import ExpertsSpec
 from tests.decoder import families
@@ -76,7 +75,7 @@ def their_loss(name, model, teacher):
 
     def log_probs(model):
         logits = [model(input_ids=torch.tensor(IDS[place][None]), use_cache=False).logits[0, :-1] for place in places]
-        return torch.cat(logits).float().log_softmax(-1)
+        return torch.cat(logits).log_softmax(-1)
 
     each, scored = log_probs(model), labels != -100
     chosen = each[range(len(labels)), labels.clamp(min=0)]
@@ -110,13 +109,23 @@ def factor_gradients(adapters, of_merged):
     return by_factor({name: of(each, of_merged[f"{name}.weight"]) for name, each in adapters.items()})
 
 
-def fp8_limit(reference, exact):
-    """A norm after each part magnifies its errors. There, E4M3 is allowed the four bits that it lacks of bfloat16."""
-    if not hasattr(reference.model.layers[0], "post_feedforward_layernorm"):
-        return 0.1
-    reference.set_experts_implementation("eager")  # the grouped one needs wider experts in bfloat16
-    rounded = families.gradients_of(reference.bfloat16(), their_loss("loss", reference, None))
-    return 2**4 * relative_error(rounded[EMBEDDING], exact)
+def in_e4m3(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
+    return x + ((x / scale).to(torch.float8_e4m3fn).float() * scale - x).detach()
+
+
+def gradients_in_fp8(reference):
+    """With the rows of each projection's weight, input and cotangent rounded."""
+
+    def round_cotangent(layer, inputs, output):
+        output.register_hook(in_e4m3)
+
+    for layer in reference.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.data = in_e4m3(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, inputs: in_e4m3(*inputs))
+            layer.register_forward_hook(round_cotangent)
+    return families.gradients_of(reference, their_loss("loss", reference, None))
 
 
 @pytest.mark.parametrize(("family", "name"), sweep(itertools.product(FAMILIES, ROWS), default=DIAGONAL))
@@ -124,7 +133,7 @@ def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
     row, base = ROWS[name], tmp_path / "base"
     options, quantize, is_fp8 = dict(row.options), row.options.get("quantize"), "fp8" in row.options
     if is_fp8:
-        reference = families.steady_model(family, 0.1, {}, **families.every_expert(family))
+        reference = families.steady_model(family, 0.05, {}, **families.every_expert(family))
     else:
         reference = families.steady_model(family, 0.15, SIZES)
     reference.save_pretrained(base)
@@ -161,7 +170,10 @@ def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
     assert ours.keys() == theirs.keys()
     errors = {name: relative_error(ours[name], theirs[name]) for name in ours}
     if is_fp8:
-        assert 1e-3 < errors[EMBEDDING] < fp8_limit(reference, theirs[EMBEDDING])
+        # One array's error is largely chance. The limit must stay far from that of a wrong gradient.
+        limit = 2 * np.median([relative_error(each, theirs[key]) for key, each in gradients_in_fp8(reference).items()])
+        assert [key for key in ours if ours[key].any() != theirs[key].any()] == []
+        assert 1e-3 < np.median(list(errors.values())) < min(limit, 0.5)
         assert float(loss) == pytest.approx(expected.item(), rel=1e-2)
     else:
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}
