@@ -11,6 +11,11 @@ class Gpu:
     capability: tuple[int, int]
     sm_count: int
 
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one block may have. Every GPU from Ampere on offers the smallest of these."""
+        return 1024 * {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}.get(self.capability, 99)
+
 
 # What Mosaic GPU assumes when it lowers without a card.
 _H100 = Gpu(capability=(9, 0), sm_count=132)

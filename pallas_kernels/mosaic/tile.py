@@ -18,13 +18,13 @@ type Index = Any  # an int, or a traced int32 scalar
 GROUP_ROWS = 64
 STRIP = 64
 STRIP_SHAPE = (GROUP_ROWS, STRIP)
-_SWIZZLE_BYTES = 128
+SWIZZLE_BYTES = 128
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory in the layout that wgmma reads, and that warps access without conflicts."""
-    tiling = plgpu.TilingTransform((8, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(_SWIZZLE_BYTES)))  # type: ignore[abstract]
+    tiling = plgpu.TilingTransform((8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(SWIZZLE_BYTES)))  # type: ignore[abstract]
 
 
 def unforeseen_zero(counter: Index) -> Index:
@@ -43,7 +43,7 @@ def as_rows(array: jax.Array) -> jax.Array:
 
 def staging_buffers(dtype: jnp.dtype) -> Any:
     """Two for each warpgroup, through which its results leave."""
-    return swizzled((2, 2, GROUP_ROWS, _SWIZZLE_BYTES // dtype.itemsize), dtype)
+    return swizzled((2, 2, GROUP_ROWS, SWIZZLE_BYTES // dtype.itemsize), dtype)
 
 
 class Tile:

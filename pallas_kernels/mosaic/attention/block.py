@@ -5,14 +5,17 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.scheduler import TileQueue
-from pallas_kernels.mosaic.tile import Index, Ref
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,16 @@ def rows_of(matrix: Ref, batch: Index, head: Index, top: Index, width: int, slot
 
 def entries_of(vector: Ref, batch: Index, head: Index, top: Index, count: int) -> Ref:
     return vector.at[batch, head if vector.shape[1] > 1 else 0, _span(top, count)]
+
+
+def load_per_row(entries: Ref) -> jax.Array:
+    return plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+
+def down_rows(entries: Ref) -> jax.Array:
+    """One value for each partner, repeated down the rows."""
+    values = plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    return lax.broadcast_in_dim(values, (GROUP_ROWS, len(values)), (1,))
 
 
 def _span(start: Index, size: int) -> Any:

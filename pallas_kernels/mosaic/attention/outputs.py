@@ -15,11 +15,11 @@ from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import over_queries
 from pallas_kernels.mosaic.attention.softmax import (
     LOG2_E,
-    LOWEST,
     along_rows,
-    exponent_factor,
     log2_sums_and_inverses,
+    peak_and_total,
     unscaled_scores,
+    updated,
 )
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
@@ -43,7 +43,6 @@ def run(
 ) -> tuple[jax.Array, jax.Array]:
     """The output, and the base-2 logarithm of each row's sum of exponentials."""
     tiling = TILINGS[problem.width]
-    sums = jax.ShapeDtypeStruct((problem.batch, problem.query_heads, problem.vector_length), jnp.float32)
     output, log2_sums = pipeline.run(
         functools.partial(_compute, problem, tiling.block),
         over_queries(problem, tiling.groups, tiling.block),
@@ -54,29 +53,22 @@ def run(
         streams=(Stream(key, {}), Stream(value, {})),
         segment_ids=segment_ids,
         inputs=None if sinks is None else sinks * LOG2_E,
-        out_type=[
-            jax.ShapeDtypeStruct((*query.shape[:2], problem.query_heads * problem.value_width), query.dtype),
-            sums,
-        ],
+        out_type=problem.output_types(query),
     )
     return output, log2_sums
 
 
 def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | None, outputs: Any) -> None:
     work.wait_for_own()
-    dtype, factor = outputs[0].dtype, exponent_factor(problem.scores)
+    dtype = outputs[0].dtype
 
     def with_dots(body: Any) -> Any:
         return pl.run_scoped(body, plgpu.ACC((GROUP_ROWS, block), jnp.float32))
 
     def softmax(dots: jax.Array, step: Index, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
-        """This block's weights, the factor that brings earlier ones to the new maximum, that, and the new sum."""
         scores = work.masked(unscaled_scores(problem.scores, dots), step)
         work.release(_KEYS, step)
-        new_peak = jnp.maximum(peak, scores.max(axis=1) * factor)
-        weights = jnp.exp2(scores * factor - along_rows(new_peak, block))
-        shrink = jnp.exp2(peak - new_peak)
-        state = lax.optimization_barrier((weights, shrink, new_peak, total * shrink + weights.sum(axis=1)))
+        state = lax.optimization_barrier(updated(problem.scores, scores, peak, total))
         # This wait is a branch, which keeps ptxas from moving the wait for the last matmul ahead of the softmax.
         work.partner(_VALUES, step)
         return state
@@ -85,9 +77,8 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
         (query,), keys = work.own(0), work.partner(_KEYS, 0)
         with work.turn():
             plgpu.wgmma(dots, query, keys.transpose((1, 0)))
-        sink = _per_row(-jnp.inf if sinks is None else sinks[work.head])
-        peak = jnp.maximum(sink, LOWEST)
-        weights, *state = softmax(dots[...], 0, peak, jnp.exp2(sink - peak))
+        start = peak_and_total(-jnp.inf if sinks is None else sinks[work.head])
+        weights, *state = softmax(dots[...], 0, *start)
         return weights.astype(dtype), *state
 
     def accumulate(output: Ref) -> tuple[jax.Array, ...]:
@@ -118,7 +109,3 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
         return summed * along_rows(inverse, problem.value_width)
 
     work.finish((outputs[0], pl.run_scoped(accumulate, plgpu.ACC((GROUP_ROWS, problem.value_width), jnp.float32))))
-
-
-def _per_row(value: Any) -> jax.Array:
-    return plgpu.layout_cast(jnp.full((GROUP_ROWS,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))

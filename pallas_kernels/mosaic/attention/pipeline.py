@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention.block import Stream, ThreadBlock, Tiling, entries_of, rows_of
+from pallas_kernels.mosaic.attention.masks import own_and_partner_ids
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.work import Work
 from pallas_kernels.mosaic.ring import Ring
@@ -54,8 +54,7 @@ def run(
     problem, groups, dtype = schedule.problem, tiling.groups, own[0].dtype
     own_ids = None
     if segment_ids is not None:
-        # Padding gets a different id on each side, so that it matches nothing.
-        own_ids, ids = (problem.to_vector(jnp.where(segment_ids < 0, no, segment_ids), no)[:, None] for no in (-1, -2))
+        own_ids, ids = own_and_partner_ids(problem, segment_ids)
         streams = streams[0]._replace(vectors=streams[0].vectors | {"ids": ids}), streams[1]
     own_widths = problem.widths[: 1 if one_own_each else len(own)]
     matrices = functools.partial(swizzled, dtype=dtype)

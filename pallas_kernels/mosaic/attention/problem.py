@@ -48,6 +48,11 @@ class AttentionProblem:
     def vector_length(self) -> int:
         return self.queries + -self.queries % 64 + _OVERHANG
 
+    def output_types(self, query: jax.Array) -> list[jax.ShapeDtypeStruct]:
+        """The forward kernel's results, from the queries' matrix."""
+        output = jax.ShapeDtypeStruct((*query.shape[:2], self.query_heads * self.value_width), query.dtype)
+        return [output, jax.ShapeDtypeStruct((self.batch, self.query_heads, self.vector_length), jnp.float32)]
+
     def to_vector(self, per_query: jax.Array, fill: float) -> jax.Array:
         padding = [(0, 0)] * (per_query.ndim - 1) + [(0, self.vector_length - self.queries)]
         return jnp.pad(per_query, padding, constant_values=fill)

@@ -5,7 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.mosaic.tile import GROUP_ROWS
 from pallas_kernels.scores import Scores
 
 LOG2_E = math.log2(math.e)
@@ -23,6 +25,22 @@ def unscaled_scores(scores: Scores, dots: jax.Array) -> jax.Array:
     if scores.softcap:
         return jnp.tanh(dots * (scores.scale / scores.softcap))
     return dots if scores.scale > 0 else dots * scores.scale
+
+
+def peak_and_total(sink: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+    """The maximum and the sum of exponentials of rows that have seen only their sink."""
+    sink = plgpu.layout_cast(jnp.full((GROUP_ROWS,), sink, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    peak = jnp.maximum(sink, LOWEST)
+    return peak, jnp.exp2(sink - peak)
+
+
+def updated(scores: Scores, unscaled: jax.Array, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+    """A block's weights, the factor that brings earlier ones to the new maximum, that, and the new sum."""
+    factor = exponent_factor(scores)
+    new_peak = jnp.maximum(peak, unscaled.max(axis=1) * factor)
+    weights = jnp.exp2(unscaled * factor - along_rows(new_peak, unscaled.shape[1]))
+    shrink = jnp.exp2(peak - new_peak)
+    return weights, shrink, new_peak, total * shrink + weights.sum(axis=1)
 
 
 def weights_and_slopes(scores: Scores, unscaled: jax.Array, log2_sums: jax.Array) -> tuple[jax.Array, jax.Array]:

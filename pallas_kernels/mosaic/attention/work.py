@@ -10,9 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.mosaic.attention.block import ThreadBlock, entries_of, rows_of
+from pallas_kernels.mosaic.attention import masks
+from pallas_kernels.mosaic.attention.block import ThreadBlock, down_rows, entries_of, load_per_row, rows_of
 from pallas_kernels.mosaic.attention.schedule import Task
-from pallas_kernels.mosaic.attention.softmax import along_rows
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, unforeseen_zero
 
 
@@ -54,9 +54,7 @@ class Work:
 
     def per_partner(self, ring: int, step: Index, key: str) -> jax.Array:
         """A vector that came with that block, repeated down the rows."""
-        entries = self._block.rings[ring].at(self._position + step).vectors[key]
-        values = plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-        return lax.broadcast_in_dim(values, (GROUP_ROWS, len(values)), (1,))
+        return down_rows(self._block.rings[ring].at(self._position + step).vectors[key])
 
     def release(self, ring: int, step: Index) -> None:
         self._block.rings[ring].release(self._position + step)
@@ -65,7 +63,7 @@ class Work:
         return entries_of(vector, self._task.batch, self.head, self._top, GROUP_ROWS)
 
     def read_per_row(self, vector: Ref) -> jax.Array:
-        return plgpu.load(self.per_row(vector), layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        return load_per_row(self.per_row(vector))
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -79,26 +77,11 @@ class Work:
 
     def masked(self, scores: jax.Array, step: Index) -> jax.Array:
         """`scores` with -inf for the invisible pairs. Only a block on a boundary pays for that."""
-        schedule, task = self._block.schedule, self._task
-        window = schedule.problem.scores.transposed() if schedule.own_is_key else schedule.problem.scores
-        length, longest = schedule.lengths[1], max(schedule.lengths)
-        _, block = schedule.partner(task, step)
-
-        def mask() -> jax.Array:
-            rows, columns = (
-                plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
-            )
-            first = block * schedule.block
-            # These bits of a column tell the lanes apart. The rest is a constant, and so takes no register.
-            lane, columns = columns & 6, columns & ~6
-            rows += self._top - first - lane
-            conditions = [columns < length - first - lane] if length % schedule.block else []
-            conditions += window.within_window(rows, columns, longest)
-            if self._ids is not None:
-                conditions.append(along_rows(self._ids, schedule.block) == self.per_partner(0, step, "ids"))
-            return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf) if conditions else scores
-
-        return lax.cond((block < task.full_start) | (block >= task.full_stop), mask, lambda: scores)
+        schedule = self._block.schedule
+        _, block = schedule.partner(self._task, step)
+        ids = self._ids, lambda: self.per_partner(0, step, "ids")
+        mask = functools.partial(masks.masked, schedule, scores, self._top, block, *ids)
+        return lax.cond(masks.is_on_boundary(self._task, block), mask, lambda: scores)
 
     def sum_over_steps(self, one_step: Callable[..., None], *, sums: Sequence[int], dots: int) -> list[jax.Array]:
         """Calls `one_step(step, *sums, *dots)` with accumulators of these widths, and so many that start anew."""

@@ -1,0 +1,1 @@
+"""The same three kernels on `mma`, for every GPU from Ampere on."""
