@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("ops", nargs="*", metavar="OP", help="names or patterns such as '*mlp' (default: all)")
     parser.add_argument("--dtype", action="append", choices=_DTYPES, help="may be repeated (default: all)")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if both frameworks can use it")
-    parser.add_argument("--implementation", choices=("mosaic", "xla"), help="default: each op's own choice")
+    parser.add_argument("--implementation", choices=("mosaic", "portable", "xla"), help="default: each op's own choice")
     parser.add_argument("--no-peers", action="store_true", help="leave out transformers and Liger")
     arguments = parser.parse_args(argv)
 

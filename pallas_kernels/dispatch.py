@@ -1,16 +1,16 @@
-"""Picks "mosaic" or "xla" for one call, and says why."""
+"""Picks "mosaic", "portable" or "xla" for one call, and says why."""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 
 from pallas_kernels import device
 
-Implementation = Literal["mosaic", "xla"]
+Implementation = Literal["mosaic", "portable", "xla"]
 
 _logger = logging.getLogger("pallas_kernels")
 
@@ -42,40 +42,51 @@ def choose(
     requested: Implementation | None,
     *operands: object,
     needs_hopper: bool = False,
+    has_portable: bool = False,
     obstacle: str | None = None,
     xla_wins: str | None = None,
 ) -> Implementation:
     """Resolves an op's `implementation` argument.
+
+    "portable" asks for what None gives on a GPU that is not a Hopper. The answer is "portable" only with `has_portable`.
 
     Args:
       op: The op's public name.
       requested: The caller's `implementation`.
       *operands: The op's main arrays; outside `jit` they tell which device runs it.
       needs_hopper: The kernel uses wgmma. Other kernels need Ampere or newer.
+      has_portable: The op has a second kernel, for those GPUs.
       obstacle: Why the kernel cannot serve these arguments, if it cannot.
       xla_wins: Why XLA is the faster choice although the kernel could run, if it is.
     """
-    if requested not in (None, "mosaic", "xla"):
-        raise ValueError(f"{op}: implementation={requested!r} is unknown; pass 'mosaic', 'xla' or None.")
+    if requested not in (None, *get_args(Implementation)):
+        raise ValueError(f"{op}: implementation={requested!r} is unknown; pass 'mosaic', 'portable', 'xla' or None.")
     if requested == "xla":
         return report(op, "xla", "requested")
     # Before looking at the device, which starts JAX's back end: `DecoderConfig` checks its RoPE settings through here.
-    if requested is None and xla_wins:
+    if requested != "mosaic" and xla_wins:
         return report(op, "xla", xla_wins)
     gpu = device.current_gpu(*operands)
+    kernel: Implementation = "portable" if has_portable and not takes_hopper(requested, *operands) else "mosaic"
+    needs_hopper = needs_hopper and kernel == "mosaic"
+    if needs_hopper and requested == "portable":
+        return report(op, "xla", "the kernel needs a Hopper GPU, and 'portable' was requested")
     obstacle = _kernel_obstacle(gpu, needs_hopper, obstacle)
-    if requested == "mosaic":
-        if obstacle:
-            raise ValueError(
-                f"{op}: implementation='mosaic' cannot run, because {obstacle}. Pass implementation=None or 'xla'."
-            )
-        return report(op, "mosaic", "requested")
-    if gpu is None:
+    if requested == "mosaic" and obstacle:
+        raise ValueError(
+            f"{op}: implementation='mosaic' cannot run, because {obstacle}. Pass implementation=None or 'xla'."
+        )
+    if requested is None and gpu is None:
         return report(op, "xla", "the device is not an NVIDIA GPU")
     if obstacle:
         _warn_once(op, obstacle)
         return report(op, "xla", obstacle)
-    return report(op, "mosaic", "the kernel serves these arguments on this GPU")
+    return report(op, kernel, "requested" if requested else "the kernel serves these arguments on this GPU")
+
+
+def takes_hopper(requested: Implementation | None, *operands: object) -> bool:
+    """Whether an op may use the instructions that only Hopper has."""
+    return requested != "portable" and (device.current_gpu(*operands) or device.target_gpu()).capability[0] == 9
 
 
 def kernel_serves(*operands: object, needs_hopper: bool = False, obstacle: str | None = None) -> bool:

@@ -22,13 +22,14 @@ import jax
 import pytest
 
 from pallas_kernels.dispatch import recorded_choices
-from tests.support import budget, interpreted_registers, jax_internals, kernels
+from tests.support import budget, interpreted_mma, interpreted_registers, jax_internals, kernels
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")
 jax_internals.prepare_interpreter()
 jax_internals.cache_only_plain_cpu_programs()
 interpreted_registers.prepare_interpreter()
+interpreted_mma.prepare_interpreter()
 # JAX's caches grow to millions of objects, which each collection would walk.
 gc.set_threshold(50_000, 20, 100)
 # Where the benchmarks have installed FLA, transformers would give it the CPU tensors of our references.

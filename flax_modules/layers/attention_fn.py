@@ -29,7 +29,7 @@ class AttentionFn:
     local_window_size: int | tuple[int | None, int | None] | None = None
     softcap: float | None = None
     deterministic: bool = False
-    implementation: Literal["mosaic", "cudnn", "xla"] | None = None
+    implementation: Literal["mosaic", "portable", "cudnn", "xla"] | None = None
 
     def __call__(
         self,

@@ -123,6 +123,11 @@ class Tile:
         return lax.broadcast_in_dim(values, STRIP_SHAPE, (1,))
 
 
+def load_per_row(entries: Ref) -> jax.Array:
+    """One value for each of 64 rows."""
+    return plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+
+
 def across_strip(per_row: jax.Array) -> jax.Array:
     """Repeats one value a row across a strip."""
     return lax.broadcast_in_dim(per_row, STRIP_SHAPE, (0,))

@@ -79,10 +79,6 @@ def entries_of(vector: Ref, batch: Index, head: Index, top: Index, count: int) -
     return vector.at[batch, head if vector.shape[1] > 1 else 0, _span(top, count)]
 
 
-def load_per_row(entries: Ref) -> jax.Array:
-    return plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-
-
 def down_rows(entries: Ref) -> jax.Array:
     """One value for each partner, repeated down the rows."""
     values = plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)

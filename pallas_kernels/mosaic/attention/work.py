@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import masks
-from pallas_kernels.mosaic.attention.block import ThreadBlock, down_rows, entries_of, load_per_row, rows_of
+from pallas_kernels.mosaic.attention.block import ThreadBlock, down_rows, entries_of, rows_of
 from pallas_kernels.mosaic.attention.schedule import Task
-from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, unforeseen_zero
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, load_per_row, unforeseen_zero
 
 
 class Work:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from pallas_kernels import activations
 from pallas_kernels.activations import Gating
 from pallas_kernels.mosaic.epilogues.linear import Layers, Strips
-from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS
 from pallas_kernels.mosaic.tile import Ref, Tile, across_strip
 
 
@@ -40,7 +39,7 @@ def inner_gradients(
         streamed=lambda _, saved: saved,
         out_type=(
             dh.output if with_product else None,
-            jax.ShapeDtypeStruct((-(-width // TILE_COLUMNS), count), jnp.float32),
+            jax.ShapeDtypeStruct((-(-width // dh.tile_columns), count), jnp.float32),
         ),
     )
     return dgate, dup, weighted, sums.sum(axis=0)

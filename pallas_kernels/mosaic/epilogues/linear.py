@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import device
 from pallas_kernels.mosaic.matmul import matmul
+from pallas_kernels.mosaic.matmul import portable as portable_loop
 from pallas_kernels.mosaic.matmul.operands import TILE_COLUMNS, Operands
 from pallas_kernels.mosaic.matmul.order import TILE_ROWS, Groups
 from pallas_kernels.mosaic.tile import STRIP, Index, Ref, Tile
@@ -33,6 +34,11 @@ class Layers(NamedTuple):
     transposed: bool
     extra: Sequence[Operands] = ()  # further terms of the sums
     groups: Groups | None = None
+    portable: bool = False  # on `mma`, which only groups have
+
+    @property
+    def tile_columns(self) -> int:
+        return (portable_loop.TILE_COLUMNS if self.portable else TILE_COLUMNS) // len(self.kernels)
 
     @property
     def output(self) -> jax.ShapeDtypeStruct:
@@ -53,7 +59,12 @@ class Layers(NamedTuple):
             epilogue(tile, strips(), *written)
 
         operands: dict[str, Any] = {"extra": self.extra, "rhs_transposed": self.transposed, "groups": self.groups}
-        return matmul(with_biases, self.x, self.kernels, inputs=(biases, inputs), **operands, **options)
+        return _matmul(self.portable)(with_biases, self.x, self.kernels, inputs=(biases, inputs), **operands, **options)
+
+
+def group_rows(*, portable: bool) -> int:
+    """Each group starts at a multiple of this."""
+    return portable_loop.tiling().rows if portable else TILE_ROWS
 
 
 def obstacle(dtype: DTypeLike, tokens: int, widths: Sequence[int]) -> str | None:
@@ -92,7 +103,7 @@ def project(layer: Layers, dtype: DTypeLike, addend: jax.Array | None = None) ->
 
 
 def contract_tokens(
-    left: jax.Array, right: jax.Array, dtype: DTypeLike, total: jax.Array | None, groups: Groups | None
+    left: jax.Array, right: jax.Array, dtype: DTypeLike, total: jax.Array | None, groups: Groups | None, portable: bool
 ) -> jax.Array:
     """`left.T @ right`, or one for each of the `groups`. It is added to `total`, in place, if that is given."""
 
@@ -102,7 +113,7 @@ def contract_tokens(
             tile.store(target.at[tile.group] if groups else target, column, values, add=total is not None)
 
     shape = *([len(groups.sizes)] if groups else []), left.shape[1], right.shape[1]
-    added, output = matmul(
+    added, output = _matmul(portable)(
         epilogue,
         left,
         [right],
@@ -114,3 +125,7 @@ def contract_tokens(
         groups=groups,
     )
     return output if total is None else added
+
+
+def _matmul(portable: bool) -> Callable[..., tuple[Any, Any]]:
+    return portable_loop.matmul if portable else matmul

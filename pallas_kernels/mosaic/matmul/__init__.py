@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.mosaic.matmul.loop import COPIER, MainLoop, scratch
 from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
-from pallas_kernels.mosaic.matmul.order import DepthGroups, Groups, RowGroups, TileOrder, Window
+from pallas_kernels.mosaic.matmul.order import TILE_ROWS, DepthGroups, Groups, RowGroups, TileOrder, TileShape, Window
 from pallas_kernels.mosaic.scheduler import TileQueue, run_persistent
 from pallas_kernels.mosaic.tile import Ref, Tile
 from pallas_kernels.varying import vary_together
@@ -67,16 +67,17 @@ def matmul(
     bounds = jnp.stack(vary_together(list(traced.values()))).astype(jnp.int32) if traced else None
     fixed: Any = window._replace(**{field: getattr(whole, field) for field in traced})
     extra_steps = sum(form.steps_of(operands) for operands in extra)
-    tiles = TileOrder(fixed, form.tile_columns).count * (len(groups.sizes) if groups and lhs_transposed else 1)
+    shape = TileShape(TILE_ROWS, form.tile_columns, paired=True)
+    tiles = TileOrder(fixed, shape).count * (len(groups.sizes) if groups and lhs_transposed else 1)
     flops = 2 * fixed.rows * fixed.columns * (fixed.depth + extra_steps * DEPTH) * len(rhs)
 
     def body(queue: TileQueue, read: Any, overwritten: Any, outputs: Any, shared: Any) -> None:
         lhs_ref, rhs_refs, extra_refs, bounds_ref, input_refs, row_refs, group_refs = read
         part = fixed._replace(**{field: bounds_ref[i] for i, field in enumerate(traced)})
         if group_refs is None:
-            order = TileOrder(part, form.tile_columns)
+            order = TileOrder(part, shape)
         else:
-            order = (DepthGroups if lhs_transposed else RowGroups)(part, form.tile_columns, group_refs)
+            order = (DepthGroups if lhs_transposed else RowGroups)(part, shape, group_refs)
         steps = None if isinstance(order, DepthGroups) else form.steps(part.depth) + extra_steps
         loop = MainLoop(form, steps, extra_steps, order, queue, *shared)
         streams = streamed(input_refs, overwritten)

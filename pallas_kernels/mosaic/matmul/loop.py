@@ -20,7 +20,7 @@ from pallas_kernels.mosaic.matmul.operands import DEPTH, OperandFormat, Operands
 from pallas_kernels.mosaic.matmul.order import Place, TileOrder, Window
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.scheduler import PAIR, TileQueue
-from pallas_kernels.mosaic.tile import GROUP_ROWS, STRIP, Index, Ref, Tile, staging_buffers
+from pallas_kernels.mosaic.tile import GROUP_ROWS, STRIP, Index, Ref, Tile, load_per_row, staging_buffers
 
 COPIER = 2  # the warpgroup that copies
 _STAGES = 4  # slots in the ring, which fill shared memory
@@ -119,8 +119,7 @@ class MainLoop:
 
         def multiply_tile(place: Place, position: Index) -> Index:
             top, steps = place.top + group * GROUP_ROWS, self._steps(place)
-            load = functools.partial(plgpu.load, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-            per_row = jax.tree.map(lambda ref: load(ref.at[pl.ds(top, GROUP_ROWS)]), row_refs)
+            per_row = jax.tree.map(lambda ref: load_per_row(ref.at[pl.ds(top, GROUP_ROWS)]), row_refs)
             if lead:
                 pl.when(group == 1)(lambda: plgpu.barrier_wait(self.ahead))
             accumulators = [plgpu.ACC((GROUP_ROWS, form.tile_columns), jnp.float32)] * form.rhs_count

@@ -45,38 +45,46 @@ class Place(NamedTuple):
     depth: tuple[Index, Index] | None = None  # the start and the length of its own part of the depth
 
 
+class TileShape(NamedTuple):
+    rows: int
+    columns: int
+    paired: bool  # two blocks each take half the rows
+
+
 class TileOrder:
     """Numbers a window's tiles, snaking through one band of rows after another."""
 
-    def __init__(self, window: Window, tile_columns: int) -> None:
+    def __init__(self, window: Window, shape: TileShape) -> None:
         rows, columns = window.rows, window.columns
         assert rows is not None
         assert columns is not None
-        self.grid: tuple[Index, Index] = pl.cdiv(rows, TILE_ROWS), pl.cdiv(columns, tile_columns)
+        self._shape = shape
+        self.grid: tuple[Index, Index] = pl.cdiv(rows, shape.rows), pl.cdiv(columns, shape.columns)
         self.count = self.grid[0] * self.grid[1]
 
     def place(self, index: Index) -> Place:
         row_tile, column_tile = plgpu.planar_snake(index, self.grid, 0, _BAND)
-        return Place(row_tile * TILE_ROWS + lax.axis_index(PAIR) * (TILE_ROWS // 2), column_tile)
+        top = row_tile * self._shape.rows
+        return Place(top + lax.axis_index(PAIR) * (self._shape.rows // 2) if self._shape.paired else top, column_tile)
 
 
 class RowGroups(TileOrder):
     """Each group of rows meets its own right operand. Rows after the last group are not computed."""
 
-    def __init__(self, window: Window, tile_columns: int, groups: Groups) -> None:
-        super().__init__(window._replace(rows=groups.starts[groups.sizes.shape[0]]), tile_columns)
+    def __init__(self, window: Window, shape: TileShape, groups: Groups) -> None:
+        super().__init__(window._replace(rows=groups.starts[groups.sizes.shape[0]]), shape)
         self._of_tile = groups.of_tile
 
     def place(self, index: Index) -> Place:
         place = super().place(index)
-        return place._replace(group=self._of_tile[lax.div(place.top, TILE_ROWS)])
+        return place._replace(group=self._of_tile[lax.div(place.top, self._shape.rows)])
 
 
 class DepthGroups(TileOrder):
     """A whole matmul for each group, which is a part of the depth."""
 
-    def __init__(self, window: Window, tile_columns: int, groups: Groups) -> None:
-        super().__init__(window, tile_columns)
+    def __init__(self, window: Window, shape: TileShape, groups: Groups) -> None:
+        super().__init__(window, shape)
         self._groups, self._per_group = groups, self.count
         self._end: Index = window.depth
         self.count *= groups.sizes.shape[0]

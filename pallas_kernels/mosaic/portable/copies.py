@@ -37,7 +37,6 @@ cvta.to.global.u64 matrix, $0;
 mad.wide.u32 matrix, row, {row_bytes}, matrix;
 mad.wide.u32 matrix, $2, {item_bytes}, matrix;
 mad.wide.u32 matrix, piece, 16, matrix;
-mov.b32 room, rows_left;
 """
 _NO_ROOM_PAST = "setp.ge.s32 outside, $2, {columns}; selp.b32 room, 0, rows_left, outside;"
 _FETCH = "cp.async.cg.shared.global [slot+{slot}], [matrix+{matrix}], 16, outside;"
@@ -58,7 +57,7 @@ mad.wide.u32 vector, thread, 16, vector;
 def fetch(matrix: Ref, top: Index, left: Index, slot: Ref) -> None:
     """Starts to fill a `swizzled` slot. What lies past the matrix's edge arrives as zeros.
 
-    The slot has a multiple of 16 rows. `left` is a multiple of its width, and within the matrix.
+    The slot has a multiple of 16 rows. `left` is a multiple of its width.
     """
     _on_tile(_fetch, matrix, top, left, slot)
 
@@ -106,7 +105,7 @@ def _for_each_piece(instruction: str, matrix: Any, top: Any, left: Any, slot: An
     band_bytes, strip_bytes = (stride * item_bytes for stride in slot.type.get_strides_and_offset()[0][:2])
     lines = [_ADDRESSES.format(band_bytes=band_bytes, rows=rows, row_bytes=row_bytes, item_bytes=item_bytes)]
     for strip in range(strips):
-        if columns % (strips * width):
+        if strip == 0 or columns % (strips * width):
             lines.append(_NO_ROOM_PAST.format(columns=columns - strip * width))
         for row in range(0, 8 * bands, _ROWS_AT_ONCE):
             in_slot, in_matrix = row // 8 * band_bytes + strip * strip_bytes, row * row_bytes + strip * SWIZZLE_BYTES

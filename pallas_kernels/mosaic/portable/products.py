@@ -27,6 +27,8 @@ def add_products(
             left[:, span] if isinstance(left, jax.Array) else fragments.load(left.at[:, span], is_left=True)
             for left in lefts
         ]
-        shared = fragments.load(right.at[:, span] if transposed else right.at[span], is_left=False, transposed=transposed)
+        shared = fragments.load(
+            right.at[:, span] if transposed else right.at[span], is_left=False, transposed=transposed
+        )
         sums = [plgpu.mma(total, piece, shared) for total, piece in zip(sums, pieces, strict=True)]
     return sums

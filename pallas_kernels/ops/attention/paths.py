@@ -1,7 +1,8 @@
 """Chooses the path of one call, and differentiates those that give a logsumexp."""
 
 import functools
-from typing import Literal
+import types
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,14 @@ from pallas_kernels.scores import Scores
 
 OP = "dot_product_attention"
 
-AttentionImplementation = Literal["mosaic", "cudnn", "xla"]
+AttentionImplementation = Literal["mosaic", "portable", "cudnn", "xla"]
 
+_PORTABLE = types.SimpleNamespace(
+    forward=functools.partial(kernels.forward, portable=True),
+    backward=functools.partial(kernels.backward, portable=True),
+)
 # Under jit, equal layers share a trace, and calls made eagerly share a compilation.
-_PATHS = {"mosaic": kernels, "wide": wide, "xla": xla_path}
+_PATHS: dict[str, Any] = {"mosaic": kernels, "portable": _PORTABLE, "wide": wide, "xla": xla_path}
 _FORWARD = {name: jax.jit(path.forward, static_argnames="scores") for name, path in _PATHS.items()}
 _BACKWARD = {
     name: jax.jit(path.backward, static_argnames=("scores", "query_is_frozen", "keys_are_frozen"))
@@ -66,7 +71,7 @@ def causal_attention_path(
 ) -> AttentionImplementation | None:
     """What a model's one `implementation` for all its ops means for its attention.
 
-    "xla" rules out the kernels, but not cuDNN. "mosaic" asks for the kernels wherever they take the arrays.
+    "xla" rules out the kernels, but not cuDNN. The others ask for the kernels wherever they take the arrays.
     Where the values have wider heads, pass them as `query`.
     """
     if implementation != "xla":
@@ -88,7 +93,8 @@ def _choose(
     kernel_serves = dispatch.kernel_serves(query, needs_hopper=True, obstacle=kernel_obstacle)
     if requested is None and not cudnn_obstacle and not (kernel_serves and _kernel_beats_cudnn(query, value)):
         return dispatch.report(OP, "cudnn", "it is the fastest path for these arguments on this GPU")
-    return dispatch.choose(OP, requested, query, needs_hopper=True, obstacle=kernel_obstacle)
+    has_portable = max(query.shape[-1], value.shape[-1]) <= kernels.LARGEST_HEAD
+    return dispatch.choose(OP, requested, query, needs_hopper=True, has_portable=has_portable, obstacle=kernel_obstacle)
 
 
 def _kernel_beats_cudnn(query: jax.Array, value: jax.Array) -> bool:

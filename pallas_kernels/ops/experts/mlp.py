@@ -194,7 +194,7 @@ def _on_matrices(
     given, ids, down_bias = vary_together((ExpertInputs(x, weights, layers, adapted), ids, down_bias))
 
     obstacle = kernels.obstacle(x.dtype, len(x), (x.shape[-1], wide, out))
-    chosen = dispatch.choose(_NAME, implementation, x, needs_hopper=True, obstacle=obstacle)
+    chosen = dispatch.choose(_NAME, implementation, x, needs_hopper=True, has_portable=True, obstacle=obstacle)
     if math.prod((*x.shape, wide, out)):
         rounds = Rounds.of(experts, ids.size, peers * shards, exchange_axis)
         y = through_experts(ExpertOptions(activation, chosen, rounds), given, ids)

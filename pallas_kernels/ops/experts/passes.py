@@ -62,7 +62,7 @@ def _gated_product(
     x, run = round.send(implementation, given.x), Contraction(implementation, round.routing.groups)
     weights, x = _for_round(given.weights[:2], given.adapted, round, x)
     gate_and_up = matmuls.for_epilogue(run, round.routing.of_tokens(implementation, x), weights)
-    h, *saved = (gated_mlp if implementation == "mosaic" else xla_path).gated_product(activation, gate_and_up, save)
+    h, *saved = (gated_mlp if implementation != "xla" else xla_path).gated_product(activation, gate_and_up, save)
     return h, _Kept(round, x, saved)
 
 
@@ -87,7 +87,7 @@ def _gradients(
     run = Contraction(implementation, routing.groups)
     weights, dy = _for_round(given.weights, given.adapted, round, dy)
     dy = routing.of_tokens(implementation, round.send(implementation, dy))
-    *inner, h, d_shares = (kernels if implementation == "mosaic" else xla_path).inner_gradients(
+    *inner, h, d_shares = (kernels if implementation != "xla" else xla_path).inner_gradients(
         activation,
         matmuls.for_epilogue(run, dy, [weights[2].T]),
         gate_and_up,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.dispatch import Implementation
+from pallas_kernels.mosaic.epilogues.linear import group_rows
 from pallas_kernels.mosaic.matmul.order import TILE_ROWS, Groups
 from pallas_kernels.ops.experts import xla_path
 from pallas_kernels.ops.experts.routing import Routing
@@ -79,7 +80,8 @@ class Rounds(NamedTuple):
                 # Rows without a pair cross as they are. Their id of -1 keeps them from being read.
                 ids = _swap(outbound.of_pairs(ids % self.experts + 1) - 1, self.axis)[:, None]
         pairs = devices * self.capacity
-        tile = TILE_ROWS if implementation == "mosaic" else xla_path.tile_rows(pairs, self.experts)
+        on_kernels = group_rows(portable=implementation == "portable")
+        tile = xla_path.tile_rows(pairs, self.experts) if implementation == "xla" else on_kernels
         return Round(Routing.of(ids, self.experts, tile, pairs), outbound, self.axis)
 
     def add_later[Sums](self, first: Sums, ids: jax.Array, one_round: Callable[[jax.Array], Sums]) -> Sums:

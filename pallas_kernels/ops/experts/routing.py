@@ -37,7 +37,7 @@ class Routing(NamedTuple):
 
     def of_tokens(self, implementation: Implementation, per_token: jax.Array) -> jax.Array:
         """Each row's token, or zeros. Tiles after the last expert's may hold anything."""
-        if implementation == "mosaic" and kernels.serves(per_token):
+        if implementation != "xla" and kernels.serves(per_token):
             return kernels.spread(per_token, self.row_of_pair, self.groups, len(self.pair_of_row))
         return _take(per_token, self.pair_of_row // self.row_of_pair.shape[1])
 
@@ -49,7 +49,7 @@ class Routing(NamedTuple):
 
     def to_tokens(self, implementation: Implementation, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         """The sum of each token's rows, in a fixed order. Written out, it is one pass that reads whole rows."""
-        if implementation == "mosaic" and kernels.serves(rows):
+        if implementation != "xla" and kernels.serves(rows):
             return kernels.combine(rows, self.row_of_pair, weights)
         total = jnp.float32(0)
         for slot in range(self.row_of_pair.shape[1]):

@@ -61,7 +61,7 @@ class Contraction(NamedTuple):
         if isinstance(left, Scaled):
             result = fp8.contract_tokens(self.implementation, left, right, dtype)
         elif self._takes_main_loop(left, right.shape[1], (left.shape[1], right.shape[1], len(left))):
-            return kernels.contract_tokens(left, right, dtype, total, self.groups)
+            return kernels.contract_tokens(left, right, dtype, total, self.groups, self._is_portable)
         elif self.groups:
             result = grouped.contract_tokens(self.groups, left, right).astype(dtype)
         else:
@@ -88,9 +88,15 @@ class Contraction(NamedTuple):
             return Operands(padded(terms[0].lhs, 1), [padded(matrix, -1 if transposed else -2) for matrix in rhs])
 
         matrices = [term.rhs.astype(x.dtype) for term in first]
-        return Layers(x, matrices, biases, transposed, list(map(as_depth, others)), self.groups)
+        return Layers(x, matrices, biases, transposed, list(map(as_depth, others)), self.groups, self._is_portable)
+
+    @property
+    def _is_portable(self) -> bool:
+        return self.implementation == "portable"
 
     def _takes_main_loop(self, tokens: jax.Array, width: int, sizes: tuple[int, int, int]) -> bool:
+        if self._is_portable:
+            return self.groups is not None
         if self.implementation != "mosaic" or device.target_gpu().capability[0] != 9:
             return False
         if len(tokens) % kernels.TOKEN_MULTIPLE or kernels.obstacle(

@@ -59,7 +59,7 @@ def lora_linear(
     if stack is None:
         raise TypeError("lora_a and lora_b are None; pass arrays.")
     ids = adapters.checked_ids(adapter_ids, x.shape[:-1], [stack])
-    require_choice("implementation", implementation, (None, "xla", "mosaic"))
+    require_choice("implementation", implementation, (None, "xla", "mosaic", "portable"))
     if implementation == "mosaic":
         raise ValueError("lora_linear: implementation='mosaic' cannot run, because it has no kernel. Pass None.")
     return linear(x, dataclasses.replace(weight, lora=stack._replace(ids=ids)))

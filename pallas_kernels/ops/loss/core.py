@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_kernels import device, dispatch
+from pallas_kernels import dispatch
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.mosaic.rows.logits import too_narrow
 from pallas_kernels.ops.linear import adapters
@@ -131,13 +131,17 @@ def _on_shard(
     class_axis: int,
     chunking: Chunking,
 ) -> tuple[jax.Array | None, ...]:
-    gpu = device.current_gpu(x, weight) or device.target_gpu()
     # The exponentials need bfloat16's range, and their epilogue the wgmma main loop.
-    fuses = x.dtype == jnp.bfloat16 and gpu.capability[0] == 9
+    fuses = x.dtype == jnp.bfloat16 and dispatch.takes_hopper(implementation, x, weight)
     narrow = None if fuses else too_narrow(weight.shape[class_axis])
     choice = dispatch.choose(name, implementation, x, weight, xla_wins=narrow)
     schedule = LossSchedule(
-        options.on_axes(vocab_axis, data_axis), choice, fuses and choice == "mosaic", class_axis, chunking
+        options.on_axes(vocab_axis, data_axis),
+        choice,
+        fuses and choice == "mosaic",
+        class_axis,
+        chunking,
+        portable=implementation == "portable",
     )
     return tuple(_run(schedule, x, weight, *others))
 

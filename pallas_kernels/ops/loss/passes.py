@@ -30,6 +30,7 @@ class LossSchedule:
     fuses: bool  # the exponentials into the logits' matmul
     class_axis: int
     chunking: Chunking
+    portable: bool = False  # keeps the matmuls off the main loop
 
     @property
     def path(self) -> Any:
@@ -59,9 +60,8 @@ class Passes:
         def head_of(x: jax.Array, weight: jax.Array, bias: jax.Array | None, *axes: int) -> tuple[jax.Array, LocalHead]:
             if bias is not None:
                 bias = jnp.where(inputs.classes.is_class(bias.size), bias.astype(jnp.float32), 0)
-            return self.path.aligned(
-                x, LocalHead(weight.astype(x.dtype), bias, inputs.classes, schedule.implementation, *axes)
-            )
+            matmuls = "portable" if schedule.portable else schedule.implementation
+            return self.path.aligned(x, LocalHead(weight.astype(x.dtype), bias, inputs.classes, matmuls, *axes))
 
         self.x, self.head = head_of(inputs.x, weight, inputs.bias, schedule.class_axis, first_trained)
         self.teacher = None

@@ -55,24 +55,27 @@ def swiglu_linear(
 
 def _local(gate: jax.Array, up: jax.Array, weight: Weight, *, implementation: Implementation | None) -> jax.Array:
     chosen = dispatch.choose("swiglu_linear", implementation, gate, up)
-    y = _compiled(chosen, *vary_together((as_matrix(gate), as_matrix(up), weight)))
+    run = Contraction("portable" if implementation == "portable" else chosen)
+    y = _compiled(chosen, run, *vary_together((as_matrix(gate), as_matrix(up), weight)))
     return y.reshape(*gate.shape[:-1], y.shape[-1])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _swiglu_linear(implementation: Implementation, gate: jax.Array, up: jax.Array, weight: Weight) -> jax.Array:
-    return matmuls.forward(Contraction(implementation), rows.product("silu", implementation, gate, up), [weight])[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _swiglu_linear(
+    implementation: Implementation, run: Contraction, gate: jax.Array, up: jax.Array, weight: Weight
+) -> jax.Array:
+    return matmuls.forward(run, rows.product("silu", implementation, gate, up), [weight])[0]
 
 
-def _forward(implementation: Implementation, *primals: Any) -> tuple[jax.Array, Any]:
+def _forward(implementation: Implementation, run: Contraction, *primals: Any) -> tuple[jax.Array, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
-    return _swiglu_linear(implementation, *inputs), (inputs, Wanted.of(jax.tree.leaves(primals)))
+    return _swiglu_linear(implementation, run, *inputs), (inputs, Wanted.of(jax.tree.leaves(primals)))
 
 
-def _backward(implementation: Implementation, saved: Any, dy: Any) -> tuple[Any, ...]:
+def _backward(implementation: Implementation, run: Contraction, saved: Any, dy: Any) -> tuple[Any, ...]:
     if isinstance(dy, SymbolicZero):
         return None, None, None
-    (gate, up, weight), run = saved[0], Contraction(implementation)
+    gate, up, weight = saved[0]
     *inner_dtypes, wanted = saved[1].like(saved[0])
     # Otherwise XLA sees that the forward pass already made the product, and keeps that one alive.
     gate, up, dy = lax.optimization_barrier((gate, up, dy))
@@ -86,4 +89,4 @@ def _backward(implementation: Implementation, saved: Any, dy: Any) -> tuple[Any,
 
 _swiglu_linear.defvjp(_forward, _backward, symbolic_zeros=True)
 # Equal layers of a model, and repeated eager calls, then share one trace.
-_compiled = jax.jit(_swiglu_linear, static_argnums=0)
+_compiled = jax.jit(_swiglu_linear, static_argnums=(0, 1))

@@ -6,7 +6,7 @@ import logging
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import device, dispatch
+from pallas_kernels import dispatch
 from pallas_kernels.activations import Activation
 from pallas_kernels.mosaic.epilogues import linear as kernels
 from pallas_kernels.ops.fp8 import quantize
@@ -32,10 +32,11 @@ class MlpStrategy:
     fused: bool
     saves_product: bool = False
     fp8: bool = False
+    portable: bool = False  # keeps the matmuls off the main loop
 
     @property
     def contraction(self) -> Contraction:
-        return Contraction(self.implementation)
+        return Contraction("portable" if self.portable else self.implementation)
 
     @property
     def token_multiple(self) -> int:
@@ -60,12 +61,12 @@ def choose_strategy(
     if dispatch.choose(op, requested, x) == "xla":
         return MlpStrategy(activation, "xla", fused=False)
     obstacle = kernels.obstacle(x.dtype, tokens, (hidden, intermediate, out))
-    if (device.current_gpu(x) or device.target_gpu()).capability[0] != 9:
+    if portable := not dispatch.takes_hopper(requested, x):
         obstacle = "only a Hopper GPU runs it inside them"
     if requested is None and min(tokens, tile_tokens or tokens) * intermediate < _FUSION_PAYS_FROM_ELEMENTS:
         obstacle = obstacle or "that is faster for so few tokens"
     if obstacle:
         _logger.info("%s runs its activation in a kernel of its own, between the matmuls: %s", op, obstacle)
-        return MlpStrategy(activation, "mosaic", fused=False)
+        return MlpStrategy(activation, "mosaic", fused=False, portable=portable)
     # In float16 a small gate's product underflows, and up would be lost with it.
     return MlpStrategy(activation, "mosaic", fused=True, saves_product=options.save_product and x.dtype == jnp.bfloat16)

@@ -39,7 +39,7 @@ def nvfp4_linear(
       dtype: The result's dtype; by default that of `x`.
       implementation: For quantising `x`: "mosaic", "xla", or None for the kernel wherever it can run.
     """
-    checks.require_choice("implementation", implementation, ("mosaic", "xla", None))
+    checks.require_choice("implementation", implementation, ("mosaic", "portable", "xla", None))
     weight = checked(_OP, "weight", weight)
     x = _quantized(x, global_scale, pre_quant_scale, implementation)
     if weight.shape[1:] != x.shape[-1:]:

@@ -51,7 +51,7 @@ def tiled(
         raise TypeError(f"fn is a {type(fn).__name__}; pass a function fn(x, *params) first, then x.")
     x, shape = _checked_inputs(x)
     check_num_shards(num_shards)
-    require_choice("implementation", implementation, (None, "xla", "mosaic"))
+    require_choice("implementation", implementation, (None, "xla", "mosaic", "portable"))
     if implementation == "mosaic":
         raise ValueError("tiled: implementation='mosaic' cannot run, because the loop has no kernel. Pass it in fn.")
     leaves, structure = jax.tree.flatten(params)

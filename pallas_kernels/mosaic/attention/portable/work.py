@@ -9,13 +9,13 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import masks
-from pallas_kernels.mosaic.attention.block import down_rows, entries_of, load_per_row
+from pallas_kernels.mosaic.attention.block import down_rows, entries_of
 from pallas_kernels.mosaic.attention.portable.tilings import Tiling
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.softmax import unscaled_scores
 from pallas_kernels.mosaic.portable import copies, fragments, products
 from pallas_kernels.mosaic.portable.stages import Stages, fetch_together, run_tasks
-from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, swizzled, unforeseen_zero
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, load_per_row, swizzled, unforeseen_zero
 
 
 class Step(NamedTuple):
@@ -107,7 +107,9 @@ class Work:
         for matrix, slots in zip(self._given.partners, self._slots.partners, strict=True):
             fetch_together(matrix.at[batch], block * size, head * slots.shape[2], slots.at[stage], self._tiling.groups)
         for key, vector in self._given.vectors.items():
-            copies.fetch_entries(entries_of(vector, batch, head, block * size, size), self._slots.vectors[key].at[stage])
+            copies.fetch_entries(
+                entries_of(vector, batch, head, block * size, size), self._slots.vectors[key].at[stage]
+            )
 
 
 def run(
