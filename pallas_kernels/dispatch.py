@@ -48,7 +48,7 @@ def choose(
 ) -> Implementation:
     """Resolves an op's `implementation` argument.
 
-    "portable" asks for what None gives on a GPU that is not a Hopper. The answer is "portable" only with `has_portable`.
+    "portable" asks for what None gives on GPUs other than Hoppers. Only an op that `has_portable` gets it back.
 
     Args:
       op: The op's public name.
