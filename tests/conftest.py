@@ -86,7 +86,9 @@ def mosaic():
 
 @pytest.fixture(params=["xla", "mosaic"])
 def implementation(request):
-    return request.getfixturevalue("mosaic") if request.param == "mosaic" else "xla"
+    if request.param != "xla":
+        request.getfixturevalue("mosaic")
+    return request.param
 
 
 @pytest.fixture

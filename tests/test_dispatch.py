@@ -6,6 +6,7 @@ import pytest
 from pallas_kernels import device, dispatch
 
 A100, H100, B200, T4 = (device.Gpu(capability, 100) for capability in [(8, 0), (9, 0), (10, 0), (7, 5)])
+TWO_KERNELS = {"needs_hopper": True, "has_portable": True}
 
 
 def choose(gpu, requested=None, op="op", **facts):
@@ -22,6 +23,11 @@ def choose(gpu, requested=None, op="op", **facts):
         (A100, {"needs_hopper": True}, "xla"),
         (B200, {"needs_hopper": True}, "xla"),
         (H100, {"needs_hopper": True}, "mosaic"),
+        (A100, TWO_KERNELS, "portable"),
+        (B200, TWO_KERNELS, "portable"),
+        (H100, TWO_KERNELS, "mosaic"),
+        (T4, TWO_KERNELS, "xla"),
+        (None, TWO_KERNELS, "xla"),
         (H100, {"obstacle": "the width is odd"}, "xla"),
         (H100, {"xla_wins": "it fuses"}, "xla"),
     ],
@@ -47,6 +53,15 @@ def test_requested_kernel_runs_or_raises():
     assert choose(None, "mosaic", needs_hopper=True, xla_wins="it fuses") == "mosaic"
     with pytest.raises(ValueError, match=r"Hopper GPU .* this one is 8\.0"):
         choose(A100, "mosaic", needs_hopper=True)
+
+
+@pytest.mark.parametrize("facts", [{}, TWO_KERNELS, {"needs_hopper": True}, {"obstacle": "odd"}, {"xla_wins": "fused"}])
+def test_portable_is_the_default_of_other_gpus(facts):
+    assert choose(H100, "portable", **facts) == choose(A100, "portable", **facts) == choose(A100, **facts)
+
+
+def test_mosaic_means_whichever_kernel_the_gpu_runs():
+    assert [choose(gpu, "mosaic", **TWO_KERNELS) for gpu in (A100, H100)] == ["portable", "mosaic"]
 
 
 def test_falling_back_on_a_gpu_warns_once(caplog):

@@ -46,9 +46,9 @@ def lora_mlp(x, *kernels, **options):
     return pk.lora_gated_mlp(x, *kernels, **adapters, **options)
 
 
-def experts():
+def experts(**options):
     arrays = array(256, 128), *[array(3, 128, 128)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
-    return step(pk.moe_mlp, 4, *arrays)
+    return step(pk.moe_mlp, 4, *arrays, **options)
 
 
 def quantize(op, **options):
@@ -74,12 +74,16 @@ PROGRAMS = {
     "LoRA MLP": lambda: mlp(lora_mlp),
     "FP8 MLP": lambda: in_a_loop(step(pk.gated_mlp, 4, array(256, 128), *[array(128, 128)] * 3, fp8=True)),
     "experts": experts,
+    "experts, portable": lambda: in_a_loop(experts(implementation="portable")),
     "norm": lambda: programs.add_norm(256, 128),
     "gated norm": lambda: programs.gated_norm(256, 128),
     "convolution": lambda: in_a_loop(programs.convolution(2, 256, 128)),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),
     "attention": lambda: programs.step(pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, is_causal=True),
+    "attention, portable": lambda: step(
+        pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, implementation="portable"
+    ),
     "delta rule": lambda: step(pk.gated_delta_rule, 5, *[array(1, 128, 1, 128)] * 3, *[array(1, 128, 1)] * 2),
     "cross-entropy": lambda: programs.cross_entropy(256, 1024),
     "NVFP4": lambda: quantize(pk.quantize_nvfp4, swizzled=False),

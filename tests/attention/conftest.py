@@ -14,4 +14,6 @@ def small_blocks(monkeypatch):
 @pytest.fixture
 def implementation(request, small_blocks):
     """Set by `problems.on_paths`."""
-    return request.getfixturevalue("mosaic") if request.param == "mosaic" else request.param
+    if request.param != "xla":
+        request.getfixturevalue("mosaic")
+    return request.param

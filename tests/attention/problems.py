@@ -11,11 +11,12 @@ from reference import attention as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 
 ALWAYS, SLOW, GPU = (), (pytest.mark.exhaustive,), (pytest.mark.gpu,)
+PATHS = "xla", "mosaic", "portable"
 
 
 def on_paths(xla=ALWAYS, mosaic=SLOW):
-    """Runs a test on both paths, each with these marks. Interpreting the kernels takes ten seconds a program."""
-    paths = pytest.param("xla", marks=xla), pytest.param("mosaic", marks=mosaic)
+    """Runs a test on XLA and on both sets of kernels, with these marks. Interpreting takes ten seconds a program."""
+    paths = [pytest.param(path, marks=marks) for path, marks in zip(PATHS, (xla, mosaic, mosaic), strict=True)]
     return pytest.mark.parametrize("implementation", paths, indirect=True)
 
 
@@ -24,7 +25,7 @@ def cases_on_paths(argument, marks):
     cases = [
         pytest.param(value, path, marks=mark)
         for value, pair in marks.items()
-        for path, mark in zip(("xla", "mosaic"), pair, strict=True)
+        for path, mark in zip(PATHS, (*pair, pair[1]), strict=True)
         if mark is not None
     ]
     return pytest.mark.parametrize((argument, "implementation"), cases, indirect=["implementation"])

@@ -59,6 +59,7 @@ def trace_on(capability, shape=None, **options):
     with (
         mock.patch.object(device, "current_gpu", return_value=gpu),
         mock.patch.object(jax, "default_backend", return_value="gpu" if gpu else "cpu"),
+        mock.patch.object(paths, "_attend", lambda path, scores, query, *_: query),
         mock.patch.object(jax.nn, "dot_product_attention", side_effect=lambda query, *_, **__: query) as cudnn,
     ):
         jax.eval_shape(lambda *x: pk.dot_product_attention(*x, **options), *arrays(**{"length": 64} | (shape or {})))
@@ -89,7 +90,8 @@ def test_what_cudnn_cannot_serve_is_refused_or_goes_elsewhere(capability, shape,
     with pytest.raises(ValueError, match=f"implementation='cudnn' cannot run, because .*{reason}"):
         trace_on(capability, shape, implementation="cudnn", **options)
     assert not trace_on(capability, shape, **options)
-    assert choices() == [("dot_product_attention", "xla")]
+    has_kernel = capability == (8, 0) and "dtype" not in shape
+    assert choices() == [("dot_product_attention", "portable" if has_kernel else "xla")]
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (10, 0)])
@@ -114,10 +116,14 @@ def test_cudnn_gets_one_head_size_and_the_keys_scale(size, value_size):
 
 @pytest.mark.parametrize(
     ("kernel_wins", "options", "expected"),
-    [(False, {}, "cudnn"), (True, {}, "mosaic"), (False, {"deterministic": True}, "mosaic")],
+    [
+        (False, {}, "cudnn"),
+        (True, {}, "mosaic"),
+        (False, {"deterministic": True}, "mosaic"),
+        (False, {"implementation": "portable"}, "portable"),
+    ],
 )
 def test_the_default_on_hopper(kernel_wins, options, expected, choices, monkeypatch):
     monkeypatch.setattr(paths, "_kernel_beats_cudnn", lambda *_: kernel_wins)
-    monkeypatch.setattr(paths, "_attend", lambda path, scores, query, *_: query)
     trace_on((9, 0), is_causal=True, **options)
     assert choices() == [("dot_product_attention", expected)]

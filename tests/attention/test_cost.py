@@ -73,8 +73,9 @@ def test_the_kernels_compile_with_every_option_and_need_little_scratch(size):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("wanted", "count"), [((0,), 2), ((1, 2), 2), ((3,), 1)])
-def test_frozen_inputs_cost_no_kernel(wanted, count):
-    assert kernels.kernel_count(kernels.lower_for_h100(gradients(wanted, "mosaic"), *shapes(256))) == count
+@pytest.mark.parametrize("path", ["mosaic", "portable"])
+def test_frozen_inputs_cost_no_kernel(wanted, count, path):
+    assert kernels.kernel_count(kernels.lower_for_h100(gradients(wanted, path), *shapes(256))) == count
 
 
 @pytest.mark.exhaustive

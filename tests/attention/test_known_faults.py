@@ -98,9 +98,10 @@ def test_sums_over_many_blocks_are_float32(small_blocks):
 
 
 @pytest.mark.gpu
-def test_offsets_past_2_to_the_31(mosaic):
+@pytest.mark.parametrize("path", ["mosaic", "portable"])
+def test_offsets_past_2_to_the_31(path):
     """The last sequence starts at element 2^31, and has the results of that sequence run alone."""
-    options = {"local_window_size": (99, 0), "implementation": mosaic}
+    options = {"local_window_size": (99, 0), "implementation": path}
 
     @jax.jit(static_argnums=0)
     def last_results(before, last):

@@ -9,6 +9,7 @@ import pytest
 
 import pallas_kernels as pk
 from pallas_kernels import device
+from pallas_kernels.mosaic.attention.problem import WIDTHS
 from reference import attention as reference
 from tests.attention.problems import ALWAYS, GPU, SLOW, arrays, cases_on_paths, check, runs
 from tests.support.accuracy import relative_error
@@ -137,13 +138,16 @@ def test_cudnn(shape, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "value_size"), [(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)])
-def test_more_tasks_than_blocks_give_the_same_bits_twice(size, value_size, choices):
+@pytest.mark.parametrize(
+    ("size", "value_size", "requested"),
+    [(*sizes, path) for sizes in WIDTHS.items() for path in (None, "portable")] + [(512, 512, None)],
+)
+def test_more_tasks_than_blocks_give_the_same_bits_twice(size, value_size, requested, choices):
     ids = runs([(0, 311), (1, 630), (2, 87), (-1, 72)], [(0, 1100)], [(-1, 1100)], [(-1, 300), (0, 1), (1, 799)])
     operands = arrays(1100, batch=(4,), heads=(16, 8), size=size, value_size=value_size, sinks=True)
     options = {"is_causal": True, "local_window_size": (511, 0), "softcap": 30.0}
-    jax.tree.map(np.testing.assert_array_equal, *(check(None, operands, ids, **options) for _ in range(2)))
-    assert set(choices()) == {("dot_product_attention", "mosaic")}
+    jax.tree.map(np.testing.assert_array_equal, *(check(requested, operands, ids, **options) for _ in range(2)))
+    assert set(choices()) == {("dot_product_attention", requested or "mosaic")}
 
 
 @pytest.mark.parametrize(

@@ -75,15 +75,16 @@ def test_on_a_mesh(kind, options, top_k):
 
 
 @pytest.mark.exhaustive
-def test_on_the_kernels(mosaic, choices):
+@pytest.mark.parametrize("path", ["mosaic", "portable"])
+def test_on_the_kernels(mosaic, path, choices):
     options = {"use_bias": True, "bias_init": nnx.initializers.normal(0.5), "dtype": jnp.bfloat16}
     layer, plain = (
         adapted(fm.MixtureOfExperts(64, 128, 4, 2, implementation=each, rngs=nnx.Rngs(0), **options))
-        for each in (mosaic, "xla")
+        for each in (path, "xla")
     )
     x = normal(0, (2, 20, 64), jnp.bfloat16)
     found, exact = by_layer(layer, x), by_formula(layer, x, top_k=2)
-    assert ("moe_mlp", "mosaic") in choices()
+    assert ("moe_mlp", path) in choices()
     assert worst_error(found, exact) < max(FLOORS["bfloat16"], 2 * worst_error(by_layer(plain, x), exact))
 
 

@@ -91,12 +91,13 @@ def _exchanging(**options):
 
 
 @pytest.mark.exhaustive
-def test_the_kernels_sum_no_unwritten_row(mosaic):
+@pytest.mark.parametrize("path", ["mosaic", "portable"])
+def test_the_kernels_sum_no_unwritten_row(mosaic, path):
     """The interpreter fills new arrays with NaN. One device gets no pair, and the other's second round is not full."""
     ids = 2 + random_ids((2 * 5, 1), 2)
     x, *others = operands(ids, 4, 128, 64)
     with on_mesh((2,), "auto", ("expert",)):
-        y = jax.jit(_exchanging(implementation=mosaic))(ids, x, *others)
+        y = jax.jit(_exchanging(implementation=path))(ids, x, *others)
     assert_matches(y, naive, x, ids, *others, dtype=x.dtype)
 
 

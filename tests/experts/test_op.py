@@ -9,11 +9,14 @@ import pallas_kernels as pk
 from reference import experts as reference
 from tests.support.accuracy import assert_accurate, normal, with_gradients
 from tests.support.kernels import on_gpu
-from tests.support.sweeps import slow, sweep, xla_by_default
+from tests.support.sweeps import slow, sweep
 
 BIASES = "gate_bias", "up_bias", "down_bias"
 # Interpreting seven kernels takes a minute.
-KERNELS_ON_A_GPU = pytest.mark.parametrize("implementation", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
+KERNELS = "mosaic", "portable"
+KERNELS_ON_A_GPU = pytest.mark.parametrize(
+    "implementation", ["xla", *(pytest.param(path, marks=pytest.mark.gpu) for path in KERNELS)]
+)
 
 
 def operands(ids, experts, hidden=64, wide=128, dtype=jnp.bfloat16, layout="IO", biases=False, kernel_dtype=None):
@@ -50,7 +53,7 @@ def random_ids(shape, experts, seed=0):
     return np.random.default_rng(seed).integers(0, experts, shape, dtype=np.int32)
 
 
-@xla_by_default
+@pytest.mark.parametrize("implementation", ["xla", *map(slow, KERNELS)], indirect=True)
 def test_an_empty_expert_an_expert_of_two_tiles_and_one_chosen_twice(implementation):
     ids = np.array([[2, 2]] * 130 + [[0, 2]] * 3, np.int32)
     _, gradients = check(implementation, ids, operands(ids, 3, biases=True))
@@ -90,10 +93,11 @@ def test_group_sizes_around_every_tile_edge(implementation, seed):
 
 
 @pytest.mark.gpu
-def test_many_tiles_give_the_same_bits_on_every_run():
+@pytest.mark.parametrize("path", KERNELS)
+def test_many_tiles_give_the_same_bits_on_every_run(path):
     ids = np.minimum(random_ids((4099, 4), 24), 15)
     arrays = operands(ids, 16, 512, 768)
-    run = jax.jit(with_gradients(routed(pk.moe_mlp, ids, implementation="mosaic")))
+    run = jax.jit(with_gradients(routed(pk.moe_mlp, ids, implementation=path)))
     xla = jax.jit(with_gradients(routed(pk.moe_mlp, ids, implementation="xla")))(*arrays)
     first = jax.device_get(run(*arrays))
     for ours, theirs in zip(*map(jax.tree.leaves, (first, xla)), strict=True):

@@ -12,9 +12,9 @@ def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def step(op, trained, *shapes, **options):
+def step(op, trained, *shapes, implementation="mosaic", **options):
     """(function, shapes) of forward plus backward for the first `trained` arguments, on the kernels."""
-    fn = functools.partial(op, implementation="mosaic", **options)
+    fn = functools.partial(op, implementation=implementation, **options)
 
     def run(cotangent, *arrays):
         output, pullback = jax.vjp(lambda *some: fn(*some, *arrays[trained:]), *arrays[:trained])

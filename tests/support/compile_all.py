@@ -5,6 +5,7 @@ import multiprocessing
 from unittest import mock
 
 from pallas_kernels import device
+from tests.support import jax_internals
 from tests.support.offline import HOPPER, compile_offline
 
 
@@ -19,7 +20,8 @@ def compile_all(programs, capability, **limits):
 
 def _compile_here(programs, capability, *, scratch_mib, kernels=None, spill_bytes=0):
     """Each program has so many `kernels`, and less scratch than `scratch_mib`."""
-    with mock.patch.object(device, "current_gpu", return_value=device.Gpu(capability, sm_count=108)):
+    gpu = device.Gpu(capability, sm_count=108)
+    with mock.patch.object(device, "current_gpu", return_value=gpu), jax_internals.shared_memory_of(gpu.shared_bytes):
         for program in programs():
             options = {"capability": capability, "compiler_options": {"xla_gpu_enable_triton_gemm": False}}
             build = compile_offline(*program, **options)

@@ -13,6 +13,7 @@ import numpy as np
 from jax._src import callback, compiler, core, dispatch, effects, xla_bridge
 from jax._src.interpreters import mlir
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, interpret_pallas_call, jaxpr_interpret, shared_memory
+from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 _interpreter_lock = threading.Lock()
@@ -123,6 +124,11 @@ def cache_only_plain_cpu_programs():
 def lowering_for(capability):
     """A context in which Mosaic GPU lowers for another compute capability than 9.0."""
     return mock.patch.object(mosaic_utils, "_infer_arch", return_value=capability)
+
+
+def shared_memory_of(size):
+    """A context in which Mosaic GPU refuses a kernel that needs more bytes than this."""
+    return mock.patch.object(mosaic_core, "_SMEM_SIZE_BOUND", size)
 
 
 def gloo_on_loopback():

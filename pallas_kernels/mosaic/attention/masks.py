@@ -32,7 +32,6 @@ def masked(
     partner_ids: Callable[[], jax.Array],
 ) -> jax.Array:
     """The scores of 64 rows from `top` on with one block of partners, with -inf for the invisible pairs."""
-    window = schedule.problem.scores.transposed() if schedule.own_is_key else schedule.problem.scores
     length, longest = schedule.lengths[1], max(schedule.lengths)
     rows, columns = (
         plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
@@ -42,7 +41,7 @@ def masked(
     lane, columns = columns & 6, columns & ~6
     rows += top - first - lane
     conditions = [columns < length - first - lane] if length % schedule.block else []
-    conditions += window.within_window(rows, columns, longest)
+    conditions += schedule.window.within_window(rows, columns, longest)
     if own_ids is not None:
         conditions.append(along_rows(own_ids, schedule.block) == partner_ids())
     return jnp.where(functools.reduce(jnp.logical_and, conditions), scores, -jnp.inf) if conditions else scores

@@ -50,6 +50,11 @@ class Schedule:
         return (problem.keys, problem.queries) if self.own_is_key else (problem.queries, problem.keys)
 
     @property
+    def window(self) -> Scores:
+        """As the own side sees it."""
+        return self.problem.scores.transposed() if self.own_is_key else self.problem.scores
+
+    @property
     def tasks(self) -> int:
         return math.prod(self._grid)
 
