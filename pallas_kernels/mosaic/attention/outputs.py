@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.attention.softmax import (
     LOG2_E,
     along_rows,
     log2_sums_and_inverses,
-    peak_and_total,
+    sink_and_peak,
     unscaled_scores,
     updated,
 )
@@ -77,8 +77,8 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
         (query,), keys = work.own(0), work.partner(_KEYS, 0)
         with work.turn():
             plgpu.wgmma(dots, query, keys.transpose((1, 0)))
-        start = peak_and_total(-jnp.inf if sinks is None else sinks[work.head])
-        weights, *state = softmax(dots[...], 0, *start)
+        sink, peak = sink_and_peak(-jnp.inf if sinks is None else sinks[work.head])
+        weights, *state = softmax(dots[...], 0, peak, jnp.exp2(sink - peak))
         return weights.astype(dtype), *state
 
     def accumulate(output: Ref) -> tuple[jax.Array, ...]:

@@ -27,11 +27,10 @@ def unscaled_scores(scores: Scores, dots: jax.Array) -> jax.Array:
     return dots if scores.scale > 0 else dots * scores.scale
 
 
-def peak_and_total(sink: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-    """The maximum and the sum of exponentials of rows that have seen only their sink."""
+def sink_and_peak(sink: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+    """For each row, its sink, and its maximum before it has seen any key."""
     sink = plgpu.layout_cast(jnp.full((GROUP_ROWS,), sink, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-    peak = jnp.maximum(sink, LOWEST)
-    return peak, jnp.exp2(sink - peak)
+    return sink, jnp.maximum(sink, LOWEST)
 
 
 def updated(scores: Scores, unscaled: jax.Array, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:

@@ -40,7 +40,8 @@ def outputs(
                 states.append(tuple(state))
             return add_products(shrunk, lefts, step.partners[1]), states
 
-        states = [softmax.peak_and_total(-jnp.inf if sinks is None else sinks[head]) for head in work.heads]
+        starts = [softmax.sink_and_peak(-jnp.inf if sinks is None else sinks[head]) for head in work.heads]
+        states = [(peak, jnp.exp2(sink - peak)) for sink, peak in starts]
         results = []
         for log2_sums, summed, state in zip(
             work.per_row(outputs[1]), *work.over_steps(one_step, (zeros(work.parts, width), states)), strict=True
