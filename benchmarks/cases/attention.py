@@ -34,10 +34,10 @@ class _Layer:
         return {"is_causal": True, "local_window_size": None if self.window is None else (self.window - 1, 0)}
 
 
-def cases(small: bool) -> list[Case]:
+def cases(small: bool, implementation: Any = None) -> list[Case]:
     def case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         shrunk = dataclasses.replace(layer, length=32, head_size=8, value_size=layer.value_size and 4)
-        return _case(name, title, shrunk if small else layer, **goals)
+        return _case(name, title, shrunk if small else layer, implementation, **goals)
 
     llama, gemma = _Layer(2, 8192, 32, 8, 128), _Layer(2, 8192, 8, 4, 256)
     packed, capped = dataclasses.replace(llama, packed=True), dataclasses.replace(gemma, window=4096, softcap=50.0)
@@ -61,7 +61,7 @@ def cases(small: bool) -> list[Case]:
     ]
 
 
-def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
+def _case(name: str, title: str, layer: _Layer, implementation: Any, **goals: Any) -> Case:
     def inputs(key: jax.Array) -> tuple[jax.Array, ...]:
         heads = layer.heads, layer.key_heads, layer.key_heads, layer.heads
         sizes = [layer.head_size] * 2 + [layer.value_size or layer.head_size] * 2
@@ -79,7 +79,7 @@ def _case(name: str, title: str, layer: _Layer, **goals: Any) -> Case:
         return Jax(forward_backward(attend, _QKV))
 
     contenders: dict[str, Jax | Torch] = {
-        OURS: ours(),
+        OURS: ours(implementation=implementation),
         _KERNEL: ours(deterministic=True),
         _XLA_PATH: ours(implementation="xla"),
     }

@@ -17,7 +17,7 @@ from pallas_kernels.ops.linear.weight import Weight
 from pallas_kernels.ops.mlp.arguments import MlpWeights
 
 _XLA_PATH = "ours, XLA path"
-_TRAINED = (0, 1, 2, 3, 5)
+TRAINED = (0, 1, 2, 3, 5)
 
 
 class _Layer(NamedTuple):
@@ -63,8 +63,8 @@ def _case(name: str, title: str, layer: _Layer, skewed: bool = False, repeats: i
         return rows, rows @ gate, gate, up, down
 
     contenders: dict[str, Jax | Torch] = {
-        OURS: Jax(forward_backward(pk.moe_mlp, _TRAINED)),
-        _XLA_PATH: Jax(forward_backward(functools.partial(pk.moe_mlp, implementation="xla"), _TRAINED)),
+        OURS: Jax(forward_backward(pk.moe_mlp, TRAINED)),
+        _XLA_PATH: Jax(forward_backward(functools.partial(pk.moe_mlp, implementation="xla"), TRAINED)),
     }
     if repeats == 1:
         contenders["PyTorch's grouped matmul"] = Torch(_grouped_torch)
@@ -88,14 +88,14 @@ def _over_balanced(skewed: Case, layer: _Layer) -> Case:
         _, ids = lax.top_k(jax.random.normal(jax.random.key(1), (layer.tokens, layer.experts)), layer.top_k)
         return *inputs[:4], ids, *inputs[5:]
 
-    step = forward_backward(pk.moe_mlp, _TRAINED)
+    step = forward_backward(pk.moe_mlp, TRAINED)
     return dataclasses.replace(
         skewed,
         name="skewed-over-balanced",
         title="The same, over our time with random routing",
         floor=Jax(step, arrange=balanced),
         contenders={OURS: Jax(step)},
-        reference=Jax(forward_backward(functools.partial(pk.moe_mlp, implementation="xla"), _TRAINED)),
+        reference=Jax(forward_backward(functools.partial(pk.moe_mlp, implementation="xla"), TRAINED)),
         target=1.10,
     )
 
@@ -114,7 +114,7 @@ def _share(name: str, title: str, layer: _Layer, small: bool, load: int = 1, **g
             given = ExpertInputs(x, weights, MlpWeights(Weight(gate), Weight(up), Weight(down)))
             return through_experts(ExpertOptions("silu", "xla" if small else "mosaic", rounds), given, ids)
 
-        return Jax(forward_backward(run, _TRAINED))
+        return Jax(forward_backward(run, TRAINED))
 
     contenders = {OURS: step(Rounds.of(own, pairs, 8))}
     floor = step(Rounds(own, capacity=pairs))
@@ -141,7 +141,7 @@ def _grouped_torch() -> Callable[..., Any]:
         outputs = times(torch.nn.functional.silu(times(rows, gate)) * times(rows, up), down)
         return (outputs[order.argsort()].view(*ids.shape, -1) * weights[..., None].to(x.dtype)).sum(1)
 
-    return torch_forward_backward(layer, _TRAINED)
+    return torch_forward_backward(layer, TRAINED)
 
 
 def _as_liger_stores_them(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array, *rest: jax.Array) -> Any:

@@ -29,7 +29,7 @@ def register_attention(name: str = "pallas_kernels", *, implementation: Attentio
 
     Args:
       name: What to call it.
-      implementation: "mosaic", "cudnn", "xla", or None for the fastest.
+      implementation: "mosaic", "portable", "cudnn", "xla", or None for the fastest.
 
     Returns:
       `name`, for `model.set_attn_implementation` or `from_pretrained`.

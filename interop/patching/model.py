@@ -86,7 +86,7 @@ def patch_model(
         experts.
       tiled_mlp: Always run each MLP on a piece of the tokens at a time, trading time for memory. Experts are not
         tiled.
-      implementation: "mosaic", "xla", or None for the fastest.
+      implementation: "mosaic", "portable", "xla", or None for the fastest.
 
     Returns:
       What was patched, and what was left alone and why. The latter is also logged as a warning.

@@ -28,7 +28,7 @@ def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation | N
     Args:
       gate: The activated operand, of any shape.
       up: The other operand, of the same shape.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
     """
     return _gated("swiglu", "silu", gate, up, implementation)
 
@@ -42,7 +42,7 @@ def geglu(
       gate: The activated operand, of any shape.
       up: The other operand, of the same shape.
       approximate: Use the tanh form, as Gemma does. False uses the error function.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
     """
     # PyTorch's approximate="none" would otherwise count as true.
     checks.require_choice("approximate", approximate, (True, False))

@@ -46,7 +46,7 @@ def causal_conv1d(
       activation: "silu", or None for none.
       segment_ids: Integers, `[..., length]`. Each unbroken run of one id is convolved as if it were alone. A negative
         id is padding: its result and gradient are 0, and its values affect nothing, even if they are NaN.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run, which is up to a width of 4.
+      implementation: "mosaic", "portable", "xla", or None for the kernel where it runs, which is up to a width of 4.
     """
     checks.require_choice("activation", activation, (None, "silu"))
     x, kernel = checks.float_array("x", x), checks.float_array("kernel", kernel)

@@ -61,7 +61,7 @@ def rms_norm(
       offset: Added to the weight. Gemma uses 1.
       casting_mode: Where values are rounded to the dtype of `x`. "llama" rounds before and after scaling by the
         weight, "gemma" only after, and "none" also rounds both factors. Sums are float32 in every mode.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
     """
     options, x = _options(eps, offset, casting_mode), checks.float_array("x", x)
     return _on_shards("rms_norm", "... h, h -> ... h", options, implementation, x, _checked_weight(weight, x))
@@ -116,7 +116,7 @@ def gated_rms_norm(
       weight: `[features]`, or None for no scaling.
       eps: Added to the mean square.
       activation: "silu" or "sigmoid".
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
     """
     checks.require_choice("activation", activation, ("silu", "sigmoid"))
     options = _GatedOptions(**vars(_options(eps, 0.0, "gemma")), activation=activation)

@@ -51,7 +51,7 @@ def rope(
       rotary_dim: How many leading features rotate; the rest pass through. By default `min(width, head_dim)`, for
         tables that hold their angles twice. Tables that hold them once need it.
       interleaved: Pair features `2i` and `2i + 1`, as GPT-J does, instead of `i` and `i + rotary_dim / 2`.
-      implementation: "mosaic", "xla", or None to choose by the device and the sequence length.
+      implementation: "mosaic", "portable", "xla", or None to choose by the device and the sequence length.
     """
     x = checks.float_array("x", x)
     axis = _head_axis("x", x, "head_axis", head_axis)

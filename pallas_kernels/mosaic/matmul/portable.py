@@ -23,7 +23,7 @@ from pallas_kernels.mosaic.tile import GROUP_ROWS, STRIP, SWIZZLE_BYTES, Index, 
 _PARTS, TILE_COLUMNS = 2, 128
 
 
-class Tiling(NamedTuple):
+class GroupedTiling(NamedTuple):
     groups: int  # warpgroups, which share the right operands
     stages: int
 
@@ -32,9 +32,9 @@ class Tiling(NamedTuple):
         return self.groups * _PARTS * GROUP_ROWS
 
 
-def tiling() -> Tiling:
+def tiling() -> GroupedTiling:
     """Two blocks fit an SM where they can, so that one multiplies during the other's epilogue."""
-    return Tiling(1, 3 if device.target_gpu().shared_bytes >= 2 * 104 * 1024 else 2)
+    return GroupedTiling(1, 3 if device.target_gpu().shared_bytes >= 2 * 104 * 1024 else 2)
 
 
 def matmul(
@@ -66,13 +66,13 @@ def matmul(
 
         @pl.when(number < order.count)
         def _() -> None:
-            block = _Block(form, tiles, order.place(number), slots)
+            block = _GroupedBlock(form, tiles, order.place(number), slots)
             sums = block.multiply(operands)
             for top, results in zip(block.tops, sums, strict=True):
                 entries = jax.tree.map(lambda ref, top=top: load_per_row(ref.at[pl.ds(top, GROUP_ROWS)]), row_refs)
                 strips = block.stream(streamed(input_refs, overwritten), top)
                 place, buffer = block.place, staging.at[block.group]
-                tile = _Tile(top, place.column_tile, place.group, entries, results, strips, buffer)
+                tile = _StagedTile(top, place.column_tile, place.group, entries, results, strips, buffer)
                 epilogue(tile, input_refs, overwritten, outputs)
 
     slots = Operands(
@@ -92,10 +92,10 @@ def matmul(
     )
 
 
-class _Block:
+class _GroupedBlock:
     """One warpgroup's share of a tile. It has the left operand's slots to itself."""
 
-    def __init__(self, form: OperandFormat, tiles: Tiling, place: Place, slots: Operands) -> None:
+    def __init__(self, form: OperandFormat, tiles: GroupedTiling, place: Place, slots: Operands) -> None:
         self._form, self._tiles, self.place = form, tiles, place
         self.group = lax.axis_index("group") if tiles.groups > 1 else 0
         self._lefts, self._rights = slots.lhs.at[self.group], slots.rhs
@@ -148,7 +148,7 @@ class _Block:
             fetch_together(matrix, corner[0], corner[1], slots.at[stage], self._tiles.groups)
 
 
-class _Tile(Tile):
+class _StagedTile(Tile):
     def _copy_out(self, ref: Ref, top: Index, left: Index, values: jax.Array, reduction: Any) -> None:
         assert reduction is None, "no grouped matmul adds to its output"
         self._staging[...] = values.astype(ref.dtype)

@@ -53,7 +53,7 @@ def dot_product_attention(
       sinks: `[heads]`: a logit that joins each softmax of its head, neither scaled nor capped, and has no value.
       deterministic: The gradients have the same bits on every run. This only rules out cuDNN.
       context_axis: Inside `shard_map`, the mesh axes that split the length. Elsewhere the arrays' shardings say so.
-      implementation: "mosaic", "cudnn", "xla", or None for the fastest.
+      implementation: "mosaic", "portable", "cudnn", "xla", or None for the fastest.
     """
     checks.require_choice("implementation", implementation, (None, *get_args(AttentionImplementation)))
     checks.require_choice("deterministic", deterministic, (True, False))

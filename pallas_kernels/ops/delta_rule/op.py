@@ -66,7 +66,7 @@ def gated_delta_rule(
       initial_state: `[..., value heads, key size, value size]`, for each row's first document. By default, zeros.
       return_state: Also return the state after the last token, in float32.
       context_axis: As in `dot_product_attention`. Both states are whole on each of those devices.
-      implementation: "mosaic", "xla", or None for the kernels wherever they can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernels wherever they can run.
 
     Returns:
       The output, shaped like `value`, in the common dtype of the three arrays; or `(output, state)`.

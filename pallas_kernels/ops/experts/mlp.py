@@ -71,7 +71,7 @@ def moe_mlp(
         ids count all experts.
       exchange_axis: Inside `shard_map`, the mesh axes that split both the experts and the tokens. Tokens travel to
         their experts and their sums come back. Any `expert_axis` splits each device's experts further.
-      implementation: "mosaic", "xla", or None for the kernels wherever they can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernels wherever they can run.
     """
     x = checked_features("x", x)
     layers = _checked_layers(x, (gate_kernel, up_kernel, down_kernel), (gate_bias, up_bias, down_bias), kernel_layout)

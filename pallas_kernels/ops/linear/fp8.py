@@ -39,7 +39,7 @@ def fp8_dot_general(
       dimension_numbers: As in `lax.dot_general`.
       preferred_element_type: The result's dtype. By default, the promotion of the operands'.
       out_sharding: On Explicit mesh axes, how to split the result.
-      implementation: What quantises the operands: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: What quantises the operands: "mosaic", "portable", "xla", or None for the kernel where it runs.
     """
     lhs, rhs = float_array("lhs", lhs), float_array("rhs", rhs)
     dtype = jnp.dtype(preferred_element_type or common_dtype(lhs.dtype, rhs.dtype))

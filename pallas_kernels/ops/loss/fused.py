@@ -77,7 +77,7 @@ def fused_linear_cross_entropy(
       chunk_size: About how many tokens' logits exist at a time. The fused kernels round it up to a multiple of 256.
       low_memory: Recompute the logits in the backward pass, which takes a third more time and little memory.
       keep_logits: Under "none", keep a `[tokens, vocabulary]` array for the backward pass, which spares it a matmul.
-      implementation: "mosaic", "xla", or None for the fastest that serves these arguments.
+      implementation: "mosaic", "portable", "xla", or None for the fastest that serves these arguments.
 
     Returns:
       The float32 loss, or a `CrossEntropyOutput` if any `return_*` flag is set.

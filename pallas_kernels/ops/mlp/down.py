@@ -41,7 +41,7 @@ def swiglu_linear(
       kernel: `[intermediate, out]`.
       bias: `[out]`.
       kernel_layout: "IO" as above, or "OI" for PyTorch's `[out, in]` order. Neither is copied.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`, in the dtype of `gate * up`.

@@ -63,7 +63,7 @@ def gated_mlp(
         faster and needs less scratch. False keeps up, for products that underflow while their gradients matter.
       fp8: Run all nine matmuls in FP8, and keep 8-bit arrays: x, and the product with its two derivatives, or with
         `save_product=False` only gate and up.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`.

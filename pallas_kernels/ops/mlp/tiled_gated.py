@@ -58,7 +58,7 @@ def tiled_gated_mlp(
       kernel_layout: "IO" as above, or "OI" for kernels in PyTorch's `[out, in]` order. Neither is copied.
       num_shards: How many tiles to cut each device's tokens into, at most. None picks tiles that fill the GPU.
       fp8: Run all eleven matmuls in FP8.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`.

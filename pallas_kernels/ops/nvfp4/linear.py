@@ -37,7 +37,7 @@ def nvfp4_linear(
       global_scale: For quantising `x`; None takes it from the largest magnitude in `x`.
       pre_quant_scale: `[K]`. Multiplies `x` before it is quantised.
       dtype: The result's dtype; by default that of `x`.
-      implementation: For quantising `x`: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: For quantising `x`: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
     """
     checks.require_choice("implementation", implementation, ("mosaic", "portable", "xla", None))
     weight = checked(_OP, "weight", weight)

@@ -35,7 +35,7 @@ def quantize_nvfp4(
       global_scale: `448 * 6 / amax`, where magnitudes beyond `amax` saturate. None takes `amax` from `x`, which costs
         a second pass over it. Inside `shard_map` that is the shard's own.
       swizzled: Order the scales for Blackwell's tensor cores. False gives `[..., K/16]`, as checkpoints hold them.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run. All give the same bytes.
+      implementation: "mosaic", "portable", "xla", or None for the kernel where it runs. All give the same bytes.
     """
     op = "quantize_nvfp4"
     x = _checked(op, x)
@@ -52,7 +52,7 @@ def relu2_quantize_nvfp4(
       x: `[..., K]`, with K a multiple of 16.
       global_scale: `448 * 6 / amax`, calibrated beforehand on the values after `relu2`.
       swizzled: Order the scales for Blackwell's tensor cores. False gives `[..., K/16]`.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run. All give the same bytes.
+      implementation: "mosaic", "portable", "xla", or None for the kernel where it runs. All give the same bytes.
     """
     op = "relu2_quantize_nvfp4"
     x, scale = _checked(op, x), arguments.global_scale(op, "global_scale", global_scale)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.mosaic.attention import softmax
 from pallas_kernels.mosaic.attention.portable import tilings
-from pallas_kernels.mosaic.attention.portable.work import Step, Work, run
+from pallas_kernels.mosaic.attention.portable.work import PortableStep, PortableWork, run
 from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import Schedule, over_queries
 from pallas_kernels.mosaic.attention.softmax import along_rows
@@ -17,7 +17,7 @@ from pallas_kernels.mosaic.portable.fragments import as_left
 from pallas_kernels.mosaic.portable.products import add_products, zeros
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Ref
 
-type Parts = list[jax.Array]
+type PerPart = list[jax.Array]
 
 
 def outputs(
@@ -30,8 +30,8 @@ def outputs(
 ) -> tuple[jax.Array, jax.Array]:
     tiling, width = tilings.choose(tilings.OUTPUTS, problem, own=1), problem.value_width
 
-    def compute(work: Work, sinks: Ref | None, outputs: Any) -> None:
-        def one_step(step: Step, carry: tuple[Parts, list[Any]]) -> tuple[Parts, list[Any]]:
+    def compute(work: PortableWork, sinks: Ref | None, outputs: Any) -> None:
+        def one_step(step: PortableStep, carry: tuple[PerPart, list[Any]]) -> tuple[PerPart, list[Any]]:
             lefts, shrunk, states = [], [], []
             for scores, summed, state in zip(work.scores(step), *carry, strict=True):
                 weights, shrink, *state = softmax.updated(problem.scores, scores, *state)
@@ -79,10 +79,10 @@ def query_gradients(
     tiling = tilings.choose(tilings.QUERY_GRADIENTS, problem, own=2)
     across = functools.partial(along_rows, columns=tiling.block)
 
-    def compute(work: Work, vectors: Sequence[Ref], output: Ref) -> None:
+    def compute(work: PortableWork, vectors: Sequence[Ref], output: Ref) -> None:
         log2_sums, deltas = map(work.read_per_row, vectors)
 
-        def one_step(step: Step, d_query: Parts) -> Parts:
+        def one_step(step: PortableStep, d_query: PerPart) -> PerPart:
             slopes = [
                 softmax.weights_and_slopes(problem.scores, scores, across(sums))[1]
                 for scores, sums in zip(work.scores(step), log2_sums, strict=True)
@@ -137,8 +137,8 @@ def _key_gradients(
     own = [key, value] if of_keys else [key]
     tiling, wanted = tilings.choose(choices, problem, len(own)), (of_keys, of_values)
 
-    def compute(work: Work, _: Any, outputs: Sequence[Ref]) -> None:
-        def one_step(step: Step, gradients: list[Parts]) -> list[Parts]:
+    def compute(work: PortableWork, _: Any, outputs: Sequence[Ref]) -> None:
+        def one_step(step: PortableStep, gradients: list[PerPart]) -> list[PerPart]:
             (d_key, d_value), (queries, cotangents) = gradients, step.partners
             scores, log2_sums = work.scores(step), step.per_partner("log2_sums")
             pairs = [softmax.weights_and_slopes(problem.scores, part, log2_sums) for part in scores]

@@ -10,13 +10,15 @@ from pallas_kernels.mosaic.tile import GROUP_ROWS
 _VECTORS = 3072
 
 
-class Tiling(NamedTuple):
-    """Attributes:
-    groups: Warpgroups, which share the partners. With one, several blocks run on an SM.
-    parts: Of 64 own rows, in each warpgroup. They share each load from shared memory, which is what limits `mma`.
-    block: Partner rows in one step.
-    stages: Blocks of each partner in shared memory.
-    held: How many of the own operands stay in registers.
+class PortableTiling(NamedTuple):
+    """How a block divides its work.
+
+    Attributes:
+      groups: Warpgroups, which share the partners. With one, several blocks run on an SM.
+      parts: Of 64 own rows, in each warpgroup. They share each load from shared memory, which is what limits `mma`.
+      block: Partner rows in one step.
+      stages: Blocks of each partner in shared memory.
+      held: How many of the own operands stay in registers.
     """
 
     groups: int
@@ -31,29 +33,35 @@ class Tiling(NamedTuple):
 
 
 # For each head size, the fastest first.
-type Choices = dict[int, list[Tiling]]
+type Choices = dict[int, list[PortableTiling]]
 
 OUTPUTS: Choices = {
-    64: [Tiling(1, 2, 64, held=1)],
-    128: [Tiling(1, 2, 64)],
-    192: [Tiling(1, 1, 32, held=1)],
-    256: [Tiling(2, 1, 64), Tiling(1, 1, 32)],
+    64: [PortableTiling(1, 2, 64, held=1)],
+    128: [PortableTiling(1, 2, 64)],
+    192: [PortableTiling(1, 1, 32, held=1)],
+    256: [PortableTiling(2, 1, 64), PortableTiling(1, 1, 32)],
 }
 QUERY_GRADIENTS: Choices = {
-    64: [Tiling(1, 2, 32, held=2)],
-    128: [Tiling(1, 1, 64, held=2)],
-    192: [Tiling(1, 1, 32, held=1)],
-    256: [Tiling(2, 1, 32), Tiling(1, 1, 16)],
+    64: [PortableTiling(1, 2, 32, held=2)],
+    128: [PortableTiling(1, 1, 64, held=2)],
+    192: [PortableTiling(1, 1, 32, held=1)],
+    256: [PortableTiling(2, 1, 32), PortableTiling(1, 1, 16)],
 }
-BOTH_GRADIENTS: Choices = {64: [Tiling(1, 1, 64, held=2)], 128: [Tiling(1, 1, 64)]}
-KEY_GRADIENTS: Choices = {192: [Tiling(1, 1, 32, held=1)], 256: [Tiling(2, 1, 32), Tiling(1, 1, 16)]}
-VALUE_GRADIENTS: Choices = {192: [Tiling(1, 1, 32, held=1)], 256: [Tiling(2, 1, 64), Tiling(1, 1, 32)]}
+BOTH_GRADIENTS: Choices = {64: [PortableTiling(1, 1, 64, held=2)], 128: [PortableTiling(1, 1, 64)]}
+KEY_GRADIENTS: Choices = {
+    192: [PortableTiling(1, 1, 32, held=1)],
+    256: [PortableTiling(2, 1, 32), PortableTiling(1, 1, 16)],
+}
+VALUE_GRADIENTS: Choices = {
+    192: [PortableTiling(1, 1, 32, held=1)],
+    256: [PortableTiling(2, 1, 64), PortableTiling(1, 1, 32)],
+}
 
 
-def choose(choices: Choices, problem: AttentionProblem, own: int) -> Tiling:
+def choose(choices: Choices, problem: AttentionProblem, own: int) -> PortableTiling:
     """The first that fits this GPU, for a kernel with so many own operands."""
 
-    def shared_bytes(tiling: Tiling) -> int:
+    def shared_bytes(tiling: PortableTiling) -> int:
         own_elements = tiling.all_parts * GROUP_ROWS * sum(problem.widths[:own])
         return 2 * (own_elements + tiling.stages * tiling.block * sum(problem.widths)) + _VECTORS
 

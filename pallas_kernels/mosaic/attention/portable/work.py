@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.attention import masks
 from pallas_kernels.mosaic.attention.block import down_rows, entries_of
-from pallas_kernels.mosaic.attention.portable.tilings import Tiling
+from pallas_kernels.mosaic.attention.portable.tilings import PortableTiling
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.attention.softmax import unscaled_scores
 from pallas_kernels.mosaic.portable import copies, fragments, products
@@ -18,7 +18,7 @@ from pallas_kernels.mosaic.portable.stages import Stages, fetch_together, run_ta
 from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref, load_per_row, swizzled, unforeseen_zero
 
 
-class Step(NamedTuple):
+class PortableStep(NamedTuple):
     """The own operands' parts, a block of each partner in shared memory, and the vectors that travel with those."""
 
     block: Index
@@ -30,7 +30,7 @@ class Step(NamedTuple):
         return down_rows(self.vectors[key])
 
 
-class _Operands(NamedTuple):
+class _Matrices(NamedTuple):
     """As arrays, as references to those, or as their slots in shared memory."""
 
     own: Sequence[Any]
@@ -38,11 +38,17 @@ class _Operands(NamedTuple):
     vectors: dict[str, Any]
 
 
-class Work:
+class PortableWork:
     """One warpgroup's share of one task. Lists have an entry for each of its parts."""
 
     def __init__(
-        self, schedule: Schedule, tiling: Tiling, task: Task, given: _Operands, slots: _Operands, own_ids: Ref | None
+        self,
+        schedule: Schedule,
+        tiling: PortableTiling,
+        task: Task,
+        given: _Matrices,
+        slots: _Matrices,
+        own_ids: Ref | None,
     ) -> None:
         self._schedule, self._tiling, self._task, self._given, self._slots = schedule, tiling, task, given, slots
         first = lax.axis_index("group") * tiling.parts if tiling.groups > 1 else 0
@@ -55,7 +61,7 @@ class Work:
         self._stages.start()
         self._ids = [None] * self.parts if own_ids is None else self.read_per_row(own_ids)
 
-    def over_steps[T](self, one_step: Callable[[Step, T], T], carry: T) -> T:
+    def over_steps[T](self, one_step: Callable[[PortableStep, T], T], carry: T) -> T:
         if self._tiling.held:
             copies.wait(self._tiling.stages - 2)
         held = [[fragments.load(slot, is_left=True) for slot in slots] for slots in self._own(0)[: self._tiling.held]]
@@ -63,16 +69,16 @@ class Work:
         def compute(step: Index, stage: Index, carry: T) -> T:
             own = held + self._own(unforeseen_zero(step))[len(held) :]
             partners, vectors = jax.tree.map(lambda ref: ref.at[stage], (self._slots.partners, self._slots.vectors))
-            return one_step(Step(self._schedule.partner(self._task, step)[1], own, partners, vectors), carry)
+            return one_step(PortableStep(self._schedule.partner(self._task, step)[1], own, partners, vectors), carry)
 
         return self._stages.run(compute, carry)
 
-    def dots(self, operand: int, step: Step) -> list[jax.Array]:
+    def dots(self, operand: int, step: PortableStep) -> list[jax.Array]:
         """Those of the first or second own operand with the rows of the same partner."""
         zeros = products.zeros(self.parts, self._schedule.block)
         return products.add_products(zeros, step.own[operand], step.partners[operand], transposed=True)
 
-    def scores(self, step: Step) -> list[jax.Array]:
+    def scores(self, step: PortableStep) -> list[jax.Array]:
         """Unscaled, with -inf for the invisible pairs."""
         scores = [unscaled_scores(self._schedule.problem.scores, dots) for dots in self.dots(0, step)]
 
@@ -113,9 +119,9 @@ class Work:
 
 
 def run(
-    compute: Callable[[Work, Any, Any], None],
+    compute: Callable[[PortableWork, Any, Any], None],
     schedule: Schedule,
-    tiling: Tiling,
+    tiling: PortableTiling,
     *,
     name: str,
     matmuls: tuple[int, int],
@@ -131,19 +137,19 @@ def run(
     if segment_ids is not None:
         own_ids, ids = masks.own_and_partner_ids(problem, segment_ids)
         vectors = vectors | {"ids": ids}
-    slots = _Operands(
+    slots = _Matrices(
         [swizzled((tiling.all_parts, GROUP_ROWS, width), own[0].dtype) for width in problem.widths[: len(own)]],
         [swizzled((tiling.stages, tiling.block, width), own[0].dtype) for width in problem.widths],
         {key: plgpu.SMEM((tiling.stages, tiling.block), vector.dtype) for key, vector in vectors.items()},
     )
 
-    def body(number: Index, read: Any, _: Any, outputs: Any, slots: _Operands) -> None:
+    def body(number: Index, read: Any, _: Any, outputs: Any, slots: _Matrices) -> None:
         tables, given, own_ids, inputs = read
-        compute(Work(schedule, tiling, schedule.task(tables, number), given, slots, own_ids), inputs, outputs)
+        compute(PortableWork(schedule, tiling, schedule.task(tables, number), given, slots, own_ids), inputs, outputs)
 
     return run_tasks(
         body,
-        (schedule.tables(segment_ids), _Operands(own, partners, vectors), own_ids, inputs),
+        (schedule.tables(segment_ids), _Matrices(own, partners, vectors), own_ids, inputs),
         name=name,
         tasks=schedule.tasks,
         flops=math.sumprod(matmuls, problem.widths) * schedule.flops(packed=segment_ids is not None),
