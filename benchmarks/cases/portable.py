@@ -21,8 +21,8 @@ def cases(small: bool) -> list[Case]:
     def portable(name: str, key: str, title: str, ours: Jax | Torch, *peers: str, **settings: Any) -> Case:
         case = select([key], small=small)[key]
         contenders = {OURS: ours} | {peer: case.contenders[peer] for peer in peers if peer in case.contenders}
-        changes = {"name": name, "title": title, "target": None, "target_ms": None, "headline": False, "rivals": ()}
-        return dataclasses.replace(case, **changes | {"contenders": contenders} | settings)
+        no_goals: dict[str, Any] = {"target": None, "target_ms": None, "headline": False, "rivals": ()}
+        return dataclasses.replace(case, name=name, title=title, contenders=contenders, **no_goals | settings)
 
     def attends(name: str, title: str, target_ms: float) -> Case:
         peers = _XLA_PATH, "`flex_attention`"

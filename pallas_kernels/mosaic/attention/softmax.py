@@ -29,8 +29,8 @@ def unscaled_scores(scores: Scores, dots: jax.Array) -> jax.Array:
 
 def sink_and_peak(sink: jax.Array | float) -> tuple[jax.Array, jax.Array]:
     """For each row, its sink, and its maximum before it has seen any key."""
-    sink = plgpu.layout_cast(jnp.full((GROUP_ROWS,), sink, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-    return sink, jnp.maximum(sink, LOWEST)
+    sinks = plgpu.layout_cast(jnp.full((GROUP_ROWS,), sink, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+    return sinks, jnp.maximum(sinks, LOWEST)
 
 
 def updated(scores: Scores, unscaled: jax.Array, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
