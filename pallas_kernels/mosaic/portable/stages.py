@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -16,11 +17,16 @@ from pallas_kernels.mosaic.tile import Index, Ref
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """`fetch(step, stage)` starts a step's copies, `count - 1` steps before their use."""
+    """`fetch(step, stage)` starts a step's copies, `count - 1` steps before their use.
+
+    If `eager`, the last step is fetched again where none is left. With no branch around them, the copies' instructions
+    mix with the matmuls', at the price of some registers.
+    """
 
     count: int
     steps: Index
     fetch: Callable[[Index, Index], None]
+    eager: bool = False
 
     def start(self) -> None:
         pl.loop(0, self.count - 1)(self._fetch)
@@ -34,10 +40,17 @@ class Stages:
             self._fetch(step + self.count - 1)
             return compute(step, lax.rem(step, self.count), carry)
 
-        return lax.fori_loop(0, self.steps, one_step, carry)
+        carry = lax.fori_loop(0, self.steps, one_step, carry)
+        if self.eager:
+            copies.wait(0)
+        return carry
 
     def _fetch(self, step: Index) -> None:
-        pl.when(step < self.steps)(lambda: self.fetch(step, lax.rem(step, self.count)))
+        stage = lax.rem(step, self.count)
+        if self.eager:
+            self.fetch(jnp.minimum(step, self.steps - 1), stage)
+        else:
+            pl.when(step < self.steps)(lambda: self.fetch(step, stage))
         copies.commit()
 
 

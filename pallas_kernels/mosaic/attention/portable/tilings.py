@@ -19,6 +19,7 @@ class PortableTiling(NamedTuple):
       block: Partner rows in one step.
       stages: Blocks of each partner in shared memory.
       held: How many of the own operands stay in registers.
+      eager: As in `Stages`.
     """
 
     groups: int
@@ -26,6 +27,7 @@ class PortableTiling(NamedTuple):
     block: int
     stages: int = 2
     held: int = 0
+    eager: bool = False
 
     @property
     def all_parts(self) -> int:
@@ -37,25 +39,22 @@ type Choices = dict[int, list[PortableTiling]]
 
 OUTPUTS: Choices = {
     64: [PortableTiling(1, 2, 64, held=1)],
-    128: [PortableTiling(1, 2, 64)],
-    192: [PortableTiling(1, 1, 32, held=1)],
-    256: [PortableTiling(2, 1, 64), PortableTiling(1, 1, 32)],
+    128: [PortableTiling(1, 2, 32, stages=3)],
+    192: [PortableTiling(1, 2, 32)],
+    256: [PortableTiling(1, 1, 32, held=1)],
 }
 QUERY_GRADIENTS: Choices = {
     64: [PortableTiling(1, 2, 32, held=2)],
-    128: [PortableTiling(1, 1, 64, held=2)],
+    128: [PortableTiling(1, 2, 32)],
     192: [PortableTiling(1, 1, 32, held=1)],
-    256: [PortableTiling(2, 1, 32), PortableTiling(1, 1, 16)],
+    256: [PortableTiling(2, 1, 32, eager=True), PortableTiling(1, 1, 16)],
 }
-BOTH_GRADIENTS: Choices = {64: [PortableTiling(1, 1, 64, held=2)], 128: [PortableTiling(1, 1, 64)]}
+BOTH_GRADIENTS: Choices = {64: [PortableTiling(1, 1, 64, held=2)], 128: [PortableTiling(1, 1, 32, stages=3, held=1)]}
 KEY_GRADIENTS: Choices = {
     192: [PortableTiling(1, 1, 32, held=1)],
-    256: [PortableTiling(2, 1, 32), PortableTiling(1, 1, 16)],
+    256: [PortableTiling(2, 1, 32, eager=True), PortableTiling(1, 1, 16)],
 }
-VALUE_GRADIENTS: Choices = {
-    192: [PortableTiling(1, 1, 32, held=1)],
-    256: [PortableTiling(2, 1, 64), PortableTiling(1, 1, 32)],
-}
+VALUE_GRADIENTS: Choices = {192: [PortableTiling(1, 2, 32)], 256: [PortableTiling(1, 1, 32, held=1)]}
 
 
 def choose(choices: Choices, problem: AttentionProblem, own: int) -> PortableTiling:

@@ -57,7 +57,7 @@ class PortableWork:
         for matrix, own_slots in zip(given.own, self._own(0), strict=True):
             for head, top, slot in zip(self.heads, self._tops, own_slots, strict=True):
                 copies.fetch(matrix.at[task.batch], top, head * slot.shape[1], slot)
-        self._stages = Stages(tiling.stages, schedule.steps(task), self._fetch)
+        self._stages = Stages(tiling.stages, schedule.steps(task), self._fetch, tiling.eager)
         self._stages.start()
         self._ids = [None] * self.parts if own_ids is None else self.read_per_row(own_ids)
 
