@@ -1,4 +1,4 @@
-"""The portable kernels compile for five architectures, within each one's registers and shared memory."""
+"""The portable kernels compile for five architectures, within each one's shared memory."""
 
 import functools
 
@@ -9,6 +9,9 @@ from tests.experts import test_cost as experts
 from tests.support.compile_all import compile_all
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering, pytest.mark.exhaustive]
+
+# A few addresses, with every option and a ragged length. Tilings without them take a tenth longer.
+SPILL_BYTES = 64
 
 on_each = pytest.mark.parametrize(
     "capability", [(8, 0), (8, 9), (9, 0), (10, 0), (12, 0)], ids="sm_{0[0]}{0[1]}".format
@@ -37,10 +40,13 @@ def qwen3_experts():
 def test_attention(capability, size, value_size):
     queries_mib = 2 * 4090 * 8 * size * 2 / 2**20
     compile_all(
-        functools.partial(attention_with_every_option, size, value_size), capability, scratch_mib=6 * queries_mib
+        functools.partial(attention_with_every_option, size, value_size),
+        capability,
+        scratch_mib=6 * queries_mib,
+        spill_bytes=SPILL_BYTES,
     )
 
 
 @on_each
 def test_experts(capability):
-    compile_all(qwen3_experts, capability, scratch_mib=1600)
+    compile_all(qwen3_experts, capability, scratch_mib=1600, spill_bytes=SPILL_BYTES)
