@@ -45,6 +45,5 @@ def cases(small: bool) -> list[Case]:
             COMPILED,
             floor=COMPILED,
             target=1.0,
-            target_scratch_mib=None,
         ),
     ]

@@ -161,12 +161,14 @@ def _backward(strategy: MlpStrategy, residuals: Any, cotangent: Any) -> tuple[An
         inner, h = [None, None], block.product(strategy, *saved)[0] if with_product else None
     if not strategy.saves_product:
         d_down = matmuls.weight_gradients(run, h, [dy], weights[2:], wanted[2:])
-    return (
+    gradients = (
         None if x_dtype is None else dense(matmuls.input_gradient(run, inner, weights[:2])),
         MlpWeights(*matmuls.weight_gradients(run, x, inner, weights[:2], wanted[:2]), *d_down),
-        None if residual_dtype is None else cotangent.astype(residual_dtype),
-        None,
     )
+    if strategy.portable:
+        # XLA would leave cuBLAS's weight gradients to the end of the step, and keep every layer's h until then.
+        gradients = lax.optimization_barrier(gradients)
+    return *gradients, None if residual_dtype is None else cotangent.astype(residual_dtype), None
 
 
 _gated_mlp.defvjp(_forward, _backward, symbolic_zeros=True)
