@@ -45,7 +45,7 @@ def run(
     tiling = TILINGS[problem.width]
     output, log2_sums = pipeline.run(
         functools.partial(_compute, problem, tiling.block),
-        over_queries(problem, tiling.groups * tiling.blocks, tiling.block),
+        over_queries(problem, tiling.groups, tiling.block),
         tiling,
         name="attention",
         matmuls=(1, 1),
