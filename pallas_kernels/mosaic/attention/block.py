@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -14,7 +15,7 @@ from pallas_kernels.mosaic.attention.problem import AttentionProblem
 from pallas_kernels.mosaic.attention.schedule import Schedule, Task
 from pallas_kernels.mosaic.ring import Ring
 from pallas_kernels.mosaic.scheduler import TileQueue
-from pallas_kernels.mosaic.tile import Index, Ref
+from pallas_kernels.mosaic.tile import GROUP_ROWS, Index, Ref
 
 
 @dataclasses.dataclass(frozen=True)
