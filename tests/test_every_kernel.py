@@ -84,6 +84,7 @@ PROGRAMS = {
     "attention, portable": lambda: step(
         pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, implementation="portable"
     ),
+    "attention, wide": lambda: step(pk.dot_product_attention, 3, *[array(1, 256, 2, 512)] * 3, is_causal=True),
     "delta rule": lambda: step(pk.gated_delta_rule, 5, *[array(1, 128, 1, 128)] * 3, *[array(1, 128, 1)] * 2),
     "cross-entropy": lambda: programs.cross_entropy(256, 1024),
     "NVFP4": lambda: quantize(pk.quantize_nvfp4, swizzled=False),

@@ -65,7 +65,7 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
     def with_dots(body: Any) -> Any:
         return pl.run_scoped(body, plgpu.ACC((GROUP_ROWS, block), jnp.float32))
 
-    def softmax(dots: jax.Array, step: Index, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+    def weigh(dots: jax.Array, step: Index, peak: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
         scores = work.masked(unscaled_scores(problem.scores, dots), step)
         work.release(_KEYS, step)
         state = lax.optimization_barrier(updated(problem.scores, scores, peak, total))
@@ -78,7 +78,7 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
         with work.turn():
             plgpu.wgmma(dots, query, keys.transpose((1, 0)))
         sink, peak = sink_and_peak(-jnp.inf if sinks is None else sinks[work.head])
-        weights, *state = softmax(dots[...], 0, peak, jnp.exp2(sink - peak))
+        weights, *state = weigh(dots[...], 0, peak, jnp.exp2(sink - peak))
         return weights.astype(dtype), *state
 
     def accumulate(output: Ref) -> tuple[jax.Array, ...]:
@@ -93,7 +93,7 @@ def _compute(problem: AttentionProblem, block: int, work: Work, sinks: Ref | Non
             with work.turn():
                 plgpu.wgmma(dots, query, keys.transpose((1, 0)))
                 add_values(step - 1, weights, shrink)
-            weights, *state = softmax(plgpu.wgmma_accumulator_load(dots, wait_n=1), step, peak, total)
+            weights, *state = weigh(plgpu.wgmma_accumulator_load(dots, wait_n=1), step, peak, total)
             plgpu.wgmma_wait(0)
             work.release(_VALUES, step - 1)
             return weights.astype(dtype), *state
