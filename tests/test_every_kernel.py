@@ -65,6 +65,8 @@ def in_a_loop(program):
 PROGRAMS = {
     "loss": lambda: loss(chunk_size=256),
     "loss, recomputed": lambda: loss(low_memory=True),
+    "loss, FP8": lambda: loss(chunk_size=256, fp8=True),
+    "loss, FP8, recomputed": lambda: loss(low_memory=True, fp8=True),
     "loss, float16": lambda: in_a_loop(step(pk.token_statistics, 2, *head(jnp.float16), array(256, dtype=jnp.int32))),
     "distillation": lambda: in_a_loop(step(pk.fused_linear_distillation_loss, 2, *head(), *head(), beta=0.5)),
     "gated MLP, saving up": lambda: in_a_loop(mlp(pk.gated_mlp, save_product=False)),
@@ -80,6 +82,7 @@ PROGRAMS = {
     "convolution": lambda: in_a_loop(programs.convolution(2, 256, 128)),
     "activation": lambda: programs.gated(pk.swiglu, 256, 128),
     "RoPE": lambda: programs.rope(256, 128, 128, 1),
+    "norm and RoPE": lambda: in_a_loop(programs.normed_rope(1, 256, 2, 128, rotary_dim=128)),
     "attention": lambda: programs.step(pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, is_causal=True),
     "attention, portable": lambda: step(
         pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, implementation="portable"

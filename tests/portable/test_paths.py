@@ -16,6 +16,7 @@ pytestmark = pytest.mark.cpu
 
 # At these sizes a Hopper takes the main loop for every matmul.
 TOKENS, WIDE = array(8448, 4096), array(4096, 4096)
+HEAD = [TOKENS, array(33792, 4096), array(8448, dtype=jnp.int32)]
 OPS = {
     "attention": (pk.dot_product_attention, [array(1, 256, 2, 256)] * 3, {"softcap": 9.0}),
     "wide attention": (pk.dot_product_attention, [array(1, 256, 2, 512)] * 3, {}),
@@ -27,7 +28,8 @@ OPS = {
     "gated MLP": (pk.gated_mlp, [TOKENS, WIDE, WIDE, WIDE], {}),
     "tiled MLP": (pk.tiled_gated_mlp, [TOKENS, WIDE, WIDE, WIDE], {"num_shards": 1}),
     "activation and matmul": (pk.swiglu_linear, [TOKENS, TOKENS, WIDE], {}),
-    "loss": (pk.fused_linear_cross_entropy, [TOKENS, array(33792, 4096), array(8448, dtype=jnp.int32)], {}),
+    "loss": (pk.fused_linear_cross_entropy, HEAD, {}),
+    "loss, FP8": (pk.fused_linear_cross_entropy, HEAD, {"fp8": True}),
     "delta rule": (pk.gated_delta_rule, [*[array(1, 128, 1, 128)] * 3, *[array(1, 128, 1)] * 2], {}),
 }
 
