@@ -46,9 +46,9 @@ def lora_mlp(x, *kernels, **options):
     return pk.lora_gated_mlp(x, *kernels, **adapters, **options)
 
 
-def experts():
+def experts(**options):
     arrays = array(256, 128), *[array(3, 128, 128)] * 3, array(256, 2, dtype=jnp.int32), array(256, 2)
-    return step(pk.moe_mlp, 4, *arrays)
+    return step(pk.moe_mlp, 4, *arrays, **options)
 
 
 def quantize(op, **options):
@@ -76,6 +76,7 @@ PROGRAMS = {
     "LoRA MLP": lambda: mlp(lora_mlp),
     "FP8 MLP": lambda: in_a_loop(step(pk.gated_mlp, 4, array(256, 128), *[array(128, 128)] * 3, fp8=True)),
     "experts": experts,
+    "experts, portable": lambda: in_a_loop(experts(implementation="portable")),
     "norm": lambda: programs.add_norm(256, 128),
     "gated norm": lambda: programs.gated_norm(256, 128),
     "convolution": lambda: in_a_loop(programs.convolution(2, 256, 128)),
@@ -83,6 +84,10 @@ PROGRAMS = {
     "RoPE": lambda: programs.rope(256, 128, 128, 1),
     "norm and RoPE": lambda: in_a_loop(programs.normed_rope(1, 256, 2, 128, rotary_dim=128)),
     "attention": lambda: programs.step(pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, is_causal=True),
+    "attention, portable": lambda: step(
+        pk.dot_product_attention, 3, *[array(1, 256, 2, 64)] * 3, implementation="portable"
+    ),
+    "attention, wide": lambda: step(pk.dot_product_attention, 3, *[array(1, 256, 2, 512)] * 3, is_causal=True),
     "delta rule": lambda: step(pk.gated_delta_rule, 5, *[array(1, 128, 1, 128)] * 3, *[array(1, 128, 1)] * 2),
     "cross-entropy": lambda: programs.cross_entropy(256, 1024),
     "NVFP4": lambda: quantize(pk.quantize_nvfp4, swizzled=False),

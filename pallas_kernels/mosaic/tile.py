@@ -18,10 +18,10 @@ type Index = Any  # an int, or a traced int32 scalar
 GROUP_ROWS = 64
 STRIP = 64
 STRIP_SHAPE = (GROUP_ROWS, STRIP)
-_SWIZZLE_BYTES = 128
+SWIZZLE_BYTES = 128
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = _SWIZZLE_BYTES) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, row_bytes: int = SWIZZLE_BYTES) -> Any:
     """Shared memory in the layout that wgmma reads, and that warps access without conflicts."""
     tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))  # type: ignore[abstract]
@@ -43,7 +43,7 @@ def as_rows(array: jax.Array) -> jax.Array:
 
 def staging_buffers(dtype: jnp.dtype) -> Any:
     """Two for each warpgroup, through which its results leave."""
-    row_bytes = min(_SWIZZLE_BYTES, STRIP * dtype.itemsize)
+    row_bytes = min(SWIZZLE_BYTES, STRIP * dtype.itemsize)
     return swizzled((2, 2, GROUP_ROWS, row_bytes // dtype.itemsize), dtype, row_bytes)
 
 
@@ -122,6 +122,11 @@ class Tile:
         columns = pl.ds(pl.multiple_of(left, STRIP), STRIP)
         values = plgpu.load(ref.at[columns], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
         return lax.broadcast_in_dim(values, STRIP_SHAPE, (1,))
+
+
+def load_per_row(entries: Ref) -> jax.Array:
+    """One value for each of 64 rows."""
+    return plgpu.load(entries, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
 
 
 def across_strip(per_row: jax.Array) -> jax.Array:

@@ -71,7 +71,7 @@ def moe_mlp(
         ids count all experts.
       exchange_axis: Inside `shard_map`, the mesh axes that split both the experts and the tokens. Tokens travel to
         their experts and their sums come back. Any `expert_axis` splits each device's experts further.
-      implementation: "mosaic", "xla", or None for the kernels wherever they can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernels wherever they can run.
     """
     x = checked_features("x", x)
     layers = _checked_layers(x, (gate_kernel, up_kernel, down_kernel), (gate_bias, up_bias, down_bias), kernel_layout)
@@ -194,7 +194,7 @@ def _on_matrices(
     given, ids, down_bias = vary_together((ExpertInputs(x, weights, layers, adapted), ids, down_bias))
 
     obstacle = kernels.obstacle(x.dtype, len(x), (x.shape[-1], wide, out))
-    chosen = dispatch.choose(_NAME, implementation, x, needs_hopper=True, obstacle=obstacle)
+    chosen = dispatch.choose(_NAME, implementation, x, needs_hopper=True, has_portable=True, obstacle=obstacle)
     if math.prod((*x.shape, wide, out)):
         rounds = Rounds.of(experts, ids.size, peers * shards, exchange_axis)
         y = through_experts(ExpertOptions(activation, chosen, rounds), given, ids)

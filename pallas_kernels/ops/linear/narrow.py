@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from pallas_kernels import device
-from pallas_kernels.dispatch import Implementation
+from pallas_kernels.dispatch import Implementation, takes_hopper
 from pallas_kernels.mosaic.rows import floor_power_of_two
 from pallas_kernels.ops.bias import add_bias
 from pallas_kernels.ops.linear import matmuls
@@ -30,7 +30,7 @@ _LEAST_PART_TOKENS = 2048
 def token_parts(x: jax.Array, weight: Weight, implementation: Implementation | None) -> int:
     """Into how many to cut the tokens. The parts' gradients are rounded, so they need the range of bfloat16."""
     gpu = device.target_gpu() if implementation == "mosaic" else device.current_gpu(x)
-    if gpu is None or gpu.capability[0] != 9 or x.dtype != jnp.bfloat16 or weight.layout != "IO":
+    if gpu is None or not takes_hopper(implementation, x) or x.dtype != jnp.bfloat16 or weight.layout != "IO":
         return 1
     tokens, tiles = math.prod(x.shape[:-1]), math.prod(-(-size // _TILE) for size in weight.base.shape)
     if not 0 < 4 * tiles <= gpu.sm_count or spans_devices(x, weight.base):

@@ -132,14 +132,18 @@ def _on_shard(
     class_axis: int,
     chunking: Chunking,
 ) -> tuple[jax.Array | None, ...]:
-    gpu = device.current_gpu(x, weight) or device.target_gpu()
     # The exponentials need bfloat16's range, and their epilogue the wgmma main loop.
-    fuses = x.dtype == jnp.bfloat16 and gpu.capability[0] == 9
+    fuses = x.dtype == jnp.bfloat16 and dispatch.takes_hopper(implementation, x, weight)
     narrow = None if fuses else too_narrow(weight.shape[class_axis])
-    obstacle = quantize.hardware_obstacle(gpu) if options.fp8 else None
+    obstacle = quantize.hardware_obstacle(device.current_gpu(x, weight) or device.target_gpu()) if options.fp8 else None
     choice = dispatch.choose(name, implementation, x, weight, obstacle=obstacle, xla_wins=narrow)
     schedule = LossSchedule(
-        options.on_axes(vocab_axis, data_axis), choice, fuses and choice == "mosaic", class_axis, chunking
+        options.on_axes(vocab_axis, data_axis),
+        choice,
+        fuses and choice == "mosaic",
+        class_axis,
+        chunking,
+        portable=implementation == "portable" and not options.fp8,
     )
     return tuple(_run(schedule, x, weight, *others))
 

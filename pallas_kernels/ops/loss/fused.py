@@ -79,7 +79,7 @@ def fused_linear_cross_entropy(
       low_memory: Recompute the logits in the backward pass, which takes a third more time and little memory.
       keep_logits: Under "none", keep a `[tokens, vocabulary]` array for the backward pass, which spares it a matmul.
       fp8: Run all three matmuls in FP8, an adapter's `lora_b` included. Every result is that of the rounded logits.
-      implementation: "mosaic", "xla", or None for the fastest that serves these arguments.
+      implementation: "mosaic", "portable", "xla", or None for the fastest that serves these arguments.
 
     Returns:
       The float32 loss, or a `CrossEntropyOutput` if any `return_*` flag is set.

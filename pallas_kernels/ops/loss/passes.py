@@ -30,6 +30,7 @@ class LossSchedule:
     fuses: bool  # the exponentials into the logits' matmul
     class_axis: int
     chunking: Chunking
+    portable: bool = False  # keeps 16-bit matmuls off the main loop
 
     @property
     def path(self) -> Any:
@@ -59,7 +60,8 @@ class Passes:
         def head_of(x: jax.Array, weight: jax.Array, bias: jax.Array | None, *axes: int) -> tuple[jax.Array, LocalHead]:
             if bias is not None:
                 bias = jnp.where(inputs.classes.is_class(bias.size), bias.astype(jnp.float32), 0)
-            head = LocalHead(weight.astype(x.dtype), bias, inputs.classes, schedule.implementation, *axes)
+            matmuls = "portable" if schedule.portable else schedule.implementation
+            head = LocalHead(weight.astype(x.dtype), bias, inputs.classes, matmuls, *axes)
             x, head = self.path.aligned(x, head, self.options.fp8)
             return x, fp8_head.Fp8Head.of(head, x, inputs.tokens.kept) if self.options.fp8 else head
 

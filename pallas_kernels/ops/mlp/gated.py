@@ -63,7 +63,7 @@ def gated_mlp(
         faster and needs less scratch. False keeps up, for products that underflow while their gradients matter.
       fp8: Run all nine matmuls in FP8, and keep 8-bit arrays: x, and the product with its two derivatives, or with
         `save_product=False` only gate and up.
-      implementation: "mosaic", "xla", or None for the kernel wherever it can run.
+      implementation: "mosaic", "portable", "xla", or None for the kernel wherever it can run.
 
     Returns:
       `[..., out]`.
@@ -160,12 +160,14 @@ def _backward(strategy: MlpStrategy, residuals: Any, cotangent: Any) -> tuple[An
         inner, h = [None, None], block.product(strategy, *saved)[0] if with_product else None
     if not strategy.saves_product:
         d_down = matmuls.weight_gradients(run, h, [dy], weights[2:], wanted[2:])
-    return (
+    gradients = (
         None if x_dtype is None else dense(matmuls.input_gradient(run, inner, weights[:2])),
         MlpWeights(*matmuls.weight_gradients(run, x, inner, weights[:2], wanted[:2]), *d_down),
-        None if residual_dtype is None else cotangent.astype(residual_dtype),
-        None,
     )
+    if strategy.portable:
+        # XLA would leave cuBLAS's weight gradients to the end of the step, and keep every layer's h until then.
+        gradients = lax.optimization_barrier(gradients)
+    return *gradients, None if residual_dtype is None else cotangent.astype(residual_dtype), None
 
 
 _gated_mlp.defvjp(_forward, _backward, symbolic_zeros=True)
