@@ -23,7 +23,7 @@ def cases(small: bool) -> list[Case]:
 def _llama_1b(small: bool) -> list[Case]:
     title, (llama, *tokens) = "Llama 3.2 1B", _sized(small, steps.LLAMA_1B, 4, 4096)
     dense = step_case("llama-1b", title, llama, *tokens)
-    goals: dict[str, Any] = {"floor": _PLAIN, "reference": _PLAIN, "target": 1 / 1.08, **_within(222, 15512)}
+    goals: dict[str, Any] = {"floor": _PLAIN, "target": 1 / 1.08, **_within(222, 15512)}
     others: dict[str, Jax | Torch] = {
         "ours, tiled MLP": Jax(steps.ours(llama, tiled_mlp=True)),
         _PLAIN: Jax(steps.plain_jax(llama)),
@@ -40,7 +40,7 @@ def _llama_1b(small: bool) -> list[Case]:
     # Full remat takes 3226 MiB, and attention's residuals 1056.
     remat: dict[str, Any] = {"remat": _KEEP_ATTENTION, **_within(265, 3226 + 1056)}
     return [
-        dataclasses.replace(dense, contenders={**dense.contenders, **others}, **goals),
+        dataclasses.replace(dense, contenders={**dense.contenders, **others}, reference=_in_float32(llama), **goals),
         dataclasses.replace(packed, reference=_in_float32(llama, packed=True), target_ms=220, target_scratch_mib=15600),
         _in_a_loop(dense, llama),
         step_case("llama-1b-remat", f"{title}, remat that keeps attention", llama, *tokens, **remat),

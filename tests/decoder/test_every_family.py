@@ -174,6 +174,9 @@ def test_the_loss_and_every_gradient(family, name, tmp_path, caplog):
         limit = 2 * np.median([relative_error(each, theirs[key]) for key, each in gradients_in_fp8(reference).items()])
         assert [key for key in ours if ours[key].any() != theirs[key].any()] == []
         assert 1e-3 < np.median(list(errors.values())) < min(limit, 0.5)
+        # A norm after each part magnifies its errors.
+        if not hasattr(reference.model.layers[0], "post_feedforward_layernorm"):
+            assert 1e-3 < errors["model.embed_tokens.weight"] < 0.1
         assert float(loss) == pytest.approx(expected.item(), rel=1e-2)
     else:
         assert {name: error for name, error in errors.items() if not error < 1e-4} == {}

@@ -33,6 +33,11 @@ class Nvfp4Kernel:
     implementation: Implementation | None = dataclasses.field(metadata={"static": True})
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """`[in, out]`, as of any other base. `weight` has a row for each output, and two values to a byte."""
+        return 2 * self.weight.shape[1], self.weight.shape[0]
+
+    @property
     def can_fuse_relu2(self) -> bool:
         return self.input_scale is not None and self.pre_quant_scale is None
 
