@@ -133,10 +133,14 @@ def _traced_block(block: DecoderBlock, remat: Remat, finish: bool, carry: Carry,
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _scan(stacks: Sequence[DecoderBlock], loops: Loops, remat: Remat, carry: Carry, context: Context) -> BlockOutput:
-    def turn(carry: Carry, layers: Sequence[tuple[DecoderBlock, Any]]) -> BlockOutput:
+    overlaps = jax.sharding.get_abstract_mesh().size > 1
+
+    def turn(carry: Carry, layers: Sequence[tuple[DecoderBlock, Any]], in_loop: bool = True) -> BlockOutput:
         by_layer = []
-        for block, own in layers:
-            carry, statistics = _run_block(block, remat, True, carry, context._replace(layer_input=own))
+        for place, (block, own) in enumerate(layers):
+            # The end of a turn finishes its first block's gradients anyway, and a barrier there exposes their sums.
+            finish = not (overlaps and in_loop and place == 0)
+            carry, statistics = _run_block(block, remat, finish, carry, context._replace(layer_input=own))
             by_layer.append(statistics)
         return carry, _stacked(by_layer)
 
@@ -146,7 +150,7 @@ def _scan(stacks: Sequence[DecoderBlock], loops: Loops, remat: Remat, carry: Car
         layers = [(block, _stacked(inputs[place :: loop.period])) for place, block in enumerate(blocks)]
         first = functools.partial(jax.tree.map, lambda stack: stack[0], layers)
         if loop.repeats == 1:  # no loop, so it may add to the carry
-            carry, statistics = turn(carry, first())
+            carry, statistics = turn(carry, first(), in_loop=False)
         else:
             if jax.sharding.get_abstract_mesh().manual_axes:
                 carry = _varying_like(carry, jax.jit(turn).trace(carry, first()).jaxpr.out_avals)

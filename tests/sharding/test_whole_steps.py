@@ -57,3 +57,9 @@ def test_fsdps_collectives_have_compute_beside_them(remat):
     backward = [each.starts[0] for each in timeline.operations if "attention_key_gradients" in each.op_name]
     assert len(backward) == 6
     assert sum(start < first for start in backward) <= 2
+
+
+def test_a_loop_with_remat_hides_its_collectives_too():
+    plan = plan_step(LLAMA, {"fsdp": 8}, 8, LENGTH, **LOOPED)
+    assert plan.timeline.overlapped >= 0.85
+    assert plan.memory_gib <= 20
