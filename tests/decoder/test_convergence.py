@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.cpu, pytest.mark.exhaustive]
 def test_both_loops_give_the_same_losses_in_float32(peak_rate, seeds):
     run = convergence.Run(steps.TINY, steps=30, batch=2, sequence=16, peak_rate=peak_rate, seeds=seeds)
     batches = np.random.default_rng(0).zipf(1.5, (run.steps, run.batch, run.sequence)) % run.config.vocab_size
+    batches = np.stack([batches] * len(seeds))
     ours = convergence.in_our_decoder(run, batches.astype(np.int32), "float32")["losses"]
     theirs = convergence.in_transformers(run, batches, "float32")["losses"]
     assert all(curve[-1] < curve[0] - 2 for curve in ours)
