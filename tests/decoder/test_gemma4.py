@@ -37,13 +37,13 @@ pytestmark = [pytest.mark.cpu, pytest.mark.ecosystem, pytest.mark.filterwarnings
 
 TEXT, UNIFIED = "gemma4_text", "gemma4_unified_text"
 DENSE = {"enable_moe_block": False, "attention_k_eq_v": False}
-# A loop before the two layers that share, and one after them. With larger weights, so many layers would turn one
-# rounding of them into 2e-4 of transformers' own gradients.
+# A loop before the two layers that share, and one after them. With larger weights or narrower per-layer inputs, so
+# many layers would turn one rounding of the weights into over 1e-4 of transformers' own gradients.
 DEEP = {"num_hidden_layers": 10, "layer_types": [SLIDING, FULL] * 5, "num_kv_shared_layers": 4, "scale": 0.15}
 VARIANTS = {
     "all": (TEXT, {}),
     "short": (TEXT, {"num_hidden_layers": 2, "layer_types": [FULL] * 2, "num_kv_shared_layers": 1}),
-    "deep": (TEXT, DEEP | DENSE),
+    "deep": (TEXT, DEEP | DENSE | {"hidden_size_per_layer_input": 22}),
     "like E2B": (TEXT, {"num_key_value_heads": 1, "num_global_key_value_heads": 4, "global_head_dim": 16, **DENSE}),
     "like 26B": (TEXT, {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "num_global_key_value_heads": 1}),
     "untied": (TEXT, {"tie_word_embeddings": False, "hidden_activation": "silu", "global_head_dim": 8}),
