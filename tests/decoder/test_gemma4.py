@@ -237,7 +237,7 @@ def test_e2bs_heads_lower_for_an_h100(implementation, choices):
         ids = jax.ShapeDtypeStruct((1, 8192), jnp.int32)
         text = lower_for_h100(jax.grad(lambda model, ids: model.loss(ids, segment_ids=ids)), model, ids)
     assert kernel_count(text)
-    assert {path for op, path in choices() if op == "dot_product_attention"} == {"mosaic", "xla"}
+    assert {path for op, path in choices() if op == "dot_product_attention"} == {"mosaic"}
     assert {path for op, path in choices() if op in ("rope", "geglu", "gated_mlp")} == {"mosaic"}
 
 
