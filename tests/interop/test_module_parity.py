@@ -173,7 +173,6 @@ class TorchTwice(nn.Module):
         return self.block(torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant=False))
 
 
-@pytest.mark.exhaustive
 def test_a_layer_may_run_twice_and_inside_transforms(randn):
     names = [each.name for each in check_module_parity(Twice(), TorchTwice(), randn(5, WIDTH))]
     assert {"output of block.up, call 0", "output of block.up, call 1"} <= set(names)

@@ -22,6 +22,7 @@ from interop.parity.modules.trace import End, Site, Trace
 
 # The others are how the blocks of `flax_modules` call their layers.
 _METHODS = "__call__", "with_residual", "with_statistics", "mix"
+_SAMPLED = 1024
 
 
 class _TapPoint(NamedTuple):
@@ -38,6 +39,13 @@ class _Reading(NamedTuple):
     expects_gradient: bool
 
 
+class _Arrival(NamedTuple):
+    """A gradient, and a sample of the value that it belongs to."""
+
+    sample: np.ndarray
+    gradient: np.ndarray
+
+
 class Taps:
     """`targets` holds, for some layers, the size that their outputs are scaled to. Changing it compiles nothing."""
 
@@ -46,7 +54,7 @@ class Taps:
         self._numbers = itertools.count()
         self._running: set[str] = set()
         self._records: dict[_TapPoint, list[_Reading]] = collections.defaultdict(list)
-        self._gradients: dict[_TapPoint, list[np.ndarray]] = collections.defaultdict(list)
+        self._gradients: dict[_TapPoint, list[_Arrival]] = collections.defaultdict(list)
 
     def attach(self, path: str, layer: nnx.Module) -> None:
         """Gives `layer` a subclass of its own. Unlike an attribute, it survives transforms and misses their caches."""
@@ -62,13 +70,13 @@ class Taps:
         result = jax.block_until_ready(backward())
         trace, calls = Trace(), collections.Counter[tuple[str, End]]()
         for place in sorted(records):
-            arrived = self._gradients[place]
-            for value, factor, expects_gradient in records[place]:
+            gradients = _by_reading(records[place], self._gradients[place])
+            for index, (value, factor, expects_gradient) in enumerate(records[place]):
                 site = Site(place.layer, place.end, calls[place.layer, place.end])
                 calls[place.layer, place.end] += 1
                 trace.values[site], trace.factors[site] = as_tensor(value), factor
                 if expects_gradient:
-                    trace.gradients[site] = as_tensor(arrived.pop() if arrived else np.zeros_like(value))
+                    trace.gradients[site] = as_tensor(gradients.get(index, np.zeros_like(value)))
         # What is left are values that the backward pass computed again.
         self._records.clear()
         self._gradients.clear()
@@ -106,17 +114,21 @@ class Taps:
         return _TapPoint(next(self._numbers), path, end)
 
     def _tap(self, place: _TapPoint, x: jax.Array) -> jax.Array:
-        def keep(gradient: np.ndarray) -> float:
-            self._gradients[place].append(gradient)
+        def keep(value: np.ndarray, gradient: np.ndarray) -> float:
+            self._gradients[place].append(_Arrival(_sample(value), gradient))
             return 1.0
 
-        def forward(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def forward(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             factor = self._record(place, x, True)
-            return x * factor, factor
+            return x * factor, (jax.lax.stop_gradient(x), factor)
+
+        def backward(residuals: tuple[jax.Array, jax.Array], gradient: jax.Array) -> tuple[jax.Array]:
+            x, factor = residuals
+            return (gradient * (factor * _ask_host(keep, x, gradient)),)
 
         # JAX takes this first route for a value that depends on nothing that is differentiated.
         tap = jax.custom_vjp(lambda x: x * self._record(place, x, False))
-        tap.defvjp(forward, lambda factor, gradient: (gradient * (factor * _ask_host(keep, gradient)),))
+        tap.defvjp(forward, backward)
         return tap(x)
 
     def _record(self, place: _TapPoint, x: jax.Array, expects_gradient: bool) -> jax.Array:
@@ -132,9 +144,31 @@ class Taps:
         return _ask_host(keep, jax.lax.stop_gradient(x))
 
 
-def _ask_host(fn: Callable[[np.ndarray], float], x: jax.Array) -> jax.Array:
-    scalar = jax.ShapeDtypeStruct((), x.dtype)
-    return jax.pure_callback(lambda x: np.asarray(fn(np.array(x)), scalar.dtype), scalar, x, vmap_method="sequential")
+def _by_reading(readings: list[_Reading], arrivals: list[_Arrival]) -> dict[int, np.ndarray]:
+    """Gradients that no later one depends on arrive in any order, so each goes to the reading nearest its value.
+
+    A recomputed value may round differently. Of equal readings, the last gets the first gradient.
+    """
+    waiting = {index: _sample(each.value) for index, each in enumerate(readings) if each.expects_gradient}
+    gradients = {}
+    for sample, gradient in arrivals[: len(waiting)]:
+        distances = {index: np.abs(other - sample).sum() for index, other in reversed(waiting.items())}
+        nearest = min(distances, key=distances.__getitem__)
+        gradients[nearest] = gradient
+        del waiting[nearest]
+    return gradients
+
+
+def _sample(value: np.ndarray) -> np.ndarray:
+    spread = value.flat[:: max(1, value.size // _SAMPLED)]
+    return np.nan_to_num(spread.astype(np.float64), posinf=0, neginf=0)
+
+
+def _ask_host(fn: Callable[..., float], *arrays: jax.Array) -> jax.Array:
+    scalar = jax.ShapeDtypeStruct((), arrays[0].dtype)
+    return jax.pure_callback(
+        lambda *arrays: np.asarray(fn(*map(np.array, arrays)), scalar.dtype), scalar, *arrays, vmap_method="sequential"
+    )
 
 
 def _first_float(leaves: list[Any]) -> jax.Array | None:
