@@ -14,6 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.mosaic.tile import SWIZZLE_BYTES, Index, Ref, swizzled
 
 _SCALAR = plgpu.Layout.WG_SPLAT
+# jax 0.12 refuses a kernel that may write an input. In 0.11 a reference cannot say that it is only read.
+_READ_ONLY = plgpu.RefType(**dict[str, Any](write=False) if hasattr(plgpu.RefType, "write") else {})
 # Each thread moves 16 bytes at a time, and so a warpgroup the swizzle's width of this many rows.
 _ROWS_AT_ONCE = 16
 
@@ -59,17 +61,17 @@ def fetch(matrix: Ref, top: Index, left: Index, slot: Ref) -> None:
 
     The slot has a multiple of 16 rows. `left` is a multiple of its width.
     """
-    _on_tile(_fetch, matrix, top, left, slot)
+    _on_tile(_fetch, _READ_ONLY, matrix, top, left, slot)
 
 
 def store(slot: Ref, matrix: Ref, top: Index, left: Index) -> None:
     """The reverse of `fetch`, for a slot that this warpgroup has just written. It may then write it again."""
-    _on_tile(_store, matrix, top, left, slot)
+    _on_tile(_store, plgpu.RefType(), matrix, top, left, slot)
 
 
 def fetch_entries(entries: Ref, slot: Ref) -> None:
     """Starts to copy a few 32-bit values, which are all within bounds. The block's first warpgroup does that."""
-    plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType()))(_fetch_entries)(entries, slot)
+    plgpu.inline_mgpu(arg_types=(_READ_ONLY, plgpu.RefType()))(_fetch_entries)(entries, slot)
 
 
 def commit() -> None:
@@ -82,9 +84,9 @@ def wait(in_flight: int) -> None:
     plgpu.inline_mgpu()(functools.partial(_wait, in_flight))()
 
 
-def _on_tile(move: Callable[..., None], matrix: Ref, top: Index, left: Index, slot: Ref) -> None:
+def _on_tile(move: Callable[..., None], access: plgpu.RefType, matrix: Ref, top: Index, left: Index, slot: Ref) -> None:
     layout = plgpu.RefType(swizzled(slot.shape, slot.dtype).transforms)
-    plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR, _SCALAR, layout))(move)(matrix, top, left, slot)
+    plgpu.inline_mgpu(arg_types=(access, _SCALAR, _SCALAR, layout))(move)(matrix, top, left, slot)
 
 
 def _fetch(_: Any, *tile: Any) -> None:
