@@ -54,10 +54,10 @@ def launch_in_place(
     read, overwrite = lax.optimization_barrier((read, overwrite))
     buffers = jax.tree.map(_writable, overwrite)
     outputs = launch(body, read, buffers, *map(_writable, scratch), **options)
-    written, tree = jax.tree.flatten(jax.tree.map(jax.freeze, buffers))
+    results, tree = jax.tree.flatten((outputs, jax.tree.map(jax.freeze, buffers)))
     # Given them in the kernel's own order, XLA would hand the barrier the kernel's whole tuple, and warn of that.
-    backwards, outputs = lax.optimization_barrier(vary((written[::-1], outputs), axes))
-    return jax.tree.unflatten(tree, backwards[::-1]), outputs
+    outputs, written = jax.tree.unflatten(tree, lax.optimization_barrier(vary(results[::-1], axes))[::-1])
+    return written, outputs
 
 
 def run_once[Results](results: Results) -> Results:
