@@ -78,7 +78,9 @@ def assert_emulated(inputs, **options):
     ids=str,
 )
 def test_every_option_follows_the_emulation(implementation, dtype, without, options):
-    inputs = problem(40, HIDDEN, 300, dtype, bias=True)
+    # Token scaling leaves most of the weight's gradient to the likeliest targets. Among 40 tokens that is one, and the
+    # 1e-3 by which an H100's sums miss its logit can tip enough of its features to move the gradient by 2.5e-2.
+    inputs = problem(250 if dtype == BF16 else 40, HIDDEN, 300, dtype, bias=True)
     others = {name: value for name, value in every_option(inputs).items() if name != without}
     assert_emulated(inputs, implementation=implementation, **others, **options)
 
