@@ -1,13 +1,14 @@
 """Trains one model in our decoder in bfloat16, and in transformers in bfloat16 and in float32.
 
-With --fp8 the other two are our decoder with every projection in FP8, and with its head too. All start from the same
-weights, see the same batches, and keep float32 weights in AdamW. They run side by side on one GPU, once for each seed.
-The command fails if, on average, our curve is over twice as far from transformers' bfloat16 curve as that is from its
-float32 one, or if either FP8 run ends 0.5% away from bfloat16.
+With --fp8 the others are our decoder with every projection in FP8, with its head too, and with both until the last
+tenth of the steps. All start from the same weights, see the same batches, and keep float32 weights in AdamW. They run
+side by side on one GPU, once for each seed. The command fails if, on average, our curve is over twice as far from
+transformers' bfloat16 curve as that is from its float32 one, or if an FP8 run ends 0.5% away from bfloat16.
 """
 
 import argparse
 import dataclasses
+import functools
 import json
 import multiprocessing
 import os
@@ -32,14 +33,16 @@ from flax_modules import Decoder, DecoderConfig
 from pallas_kernels.dispatch import recorded_choices
 
 OURS, THEIRS, EXACT = "ours, bfloat16", "transformers, bfloat16", "transformers, float32"
-FP8, FP8_HEAD = "ours, FP8", "ours, FP8 with the head"
-FP8_OPTIONS = {FP8: {"fp8": "always"}, FP8_HEAD: {"fp8": "always", "fp8_head": "always"}}
+FP8, FP8_HEAD, FP8_FIRST = "ours, FP8", "ours, FP8 with the head", "ours, FP8 with the head, then bfloat16"
+FP8_OPTIONS: dict[str, dict[str, Any]] = {FP8: {"fp8": "always"}, FP8_HEAD: {"fp8": "always", "fp8_head": "always"}}
+FP8_OPTIONS[FP8_FIRST] = FP8_OPTIONS[FP8_HEAD] | {"fp8_share": 0.9}
 _LINES = {
     EXACT: ("#8f9aa8", 4),
     THEIRS: ("#3f6fb5", 2),
     OURS: ("#d1410c", 0.8),
     FP8: ("#4c9f8b", 0.5),
     FP8_HEAD: ("#7d55b0", 0.5),
+    FP8_FIRST: ("#c99a1e", 0.5),
 }
 _STEPS, _FP8_STEPS, _LAST_STEPS = 200, 1000, 50
 # Folders of the standard library that hold tables, or that differ between installations.
@@ -93,13 +96,21 @@ def in_our_decoder(run: Run, batches: np.ndarray, dtype: str, **options: Any) ->
     return found | {"implementations": implementations(choices), "environment": results.environment()}
 
 
-def our_training(run: Run, dtype: str, **options: Any) -> Callable[[int, np.ndarray], tuple[list[float], ...]]:
-    """A function from a seed and its batches to the losses, and with `run.fp8` to the last ones without FP8 too."""
+def our_training(
+    run: Run, dtype: str, fp8_share: float = 1, **options: Any
+) -> Callable[[int, np.ndarray], tuple[list[float], ...]]:
+    """A function from a seed and its batches to the losses, and with `run.fp8` to the last ones without FP8 too.
+
+    The `options` hold for the first `fp8_share` of the steps.
+    """
 
     def abstract(**options: Any) -> Decoder:
         return nnx.eval_shape(lambda: Decoder(run.config, dtype=jnp.dtype(dtype), **options, rngs=nnx.Rngs(0)))
 
-    model, without_fp8 = abstract(**options), jax.tree.structure(abstract())
+    def loss_with_options(model: Decoder, ids: jax.Array) -> jax.Array:
+        return jax.tree.unflatten(with_options, jax.tree.leaves(model)).loss(ids)
+
+    model, with_options = abstract(), jax.tree.structure(abstract(**options))
     rates = jnp.asarray(run.rates(), jnp.float32)
     adamw = optax.adamw(lambda step: rates[step], *_BETAS, eps=_EPSILON, weight_decay=_DECAY)
     rule = optax.chain(optax.clip_by_global_norm(_CLIP), adamw)
@@ -112,8 +123,9 @@ def our_training(run: Run, dtype: str, **options: Any) -> Callable[[int, np.ndar
         name: storage.shape[:: -1 if storage.transposed else 1] for name, (_, storage, *_) in model._params().items()
     }
     blank_state = jax.eval_shape(rule.init, model)
-    differentiate = jax.jit(jax.value_and_grad(Decoder.loss), compiler_options=steps.CUBLAS_ONLY)
-    evaluate = jax.jit(Decoder.loss, compiler_options=steps.CUBLAS_ONLY)
+    jit = functools.partial(jax.jit, compiler_options=steps.CUBLAS_ONLY)
+    early, late = (jit(jax.value_and_grad(loss)) for loss in (loss_with_options, Decoder.loss))
+    evaluate = jit(Decoder.loss)
     # Two programs, so that they compile at the same time.
     lowered = jax.jit(update, donate_argnums=(0, 1)).lower(model, blank_state, model)
     updating = ThreadPoolExecutor(1).submit(lowered.compile)
@@ -124,8 +136,8 @@ def our_training(run: Run, dtype: str, **options: Any) -> Callable[[int, np.ndar
         state = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), blank_state)
         for step, ids in enumerate(batches):
             if run.fp8 and step >= len(batches) - _LAST_STEPS:
-                unrounded.append(evaluate(jax.tree.unflatten(without_fp8, jax.tree.leaves(trained)), ids))
-            loss, gradients = differentiate(trained, ids)
+                unrounded.append(evaluate(trained, ids))
+            loss, gradients = (early if step < fp8_share * len(batches) else late)(trained, ids)
             trained, state = updating.result()(trained, state, gradients)
             losses.append(loss)
         return [float(loss) for loss in losses], [float(loss) for loss in unrounded]
@@ -182,7 +194,7 @@ def batches_of(run: Run) -> np.ndarray:
 
 def measure(run: Run) -> dict[str, Any]:
     batches = batches_of(run)
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         futures = {OURS: pool.submit(in_our_decoder, run, batches, "bfloat16")}
         if run.fp8:
             for name, options in FP8_OPTIONS.items():
@@ -226,7 +238,7 @@ def draw(record: dict[str, Any], path: pathlib.Path) -> None:
 
 def report(record: dict[str, Any]) -> None:
     """Prints the comparisons that `record` holds, and exits if one fails."""
-    for first, second in (OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT), (FP8, OURS), (FP8_HEAD, OURS):
+    for first, second in (OURS, THEIRS), (OURS, EXACT), (THEIRS, EXACT), *((name, OURS) for name in FP8_OPTIONS):
         if first in record and second in record:
             paired, gaps = final_losses(record, first) - final_losses(record, second), gap(record, first, second)
             error = paired.std(ddof=1) / len(paired) ** 0.5 if len(paired) > 1 else np.nan

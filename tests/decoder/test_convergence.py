@@ -18,3 +18,11 @@ def test_both_loops_give_the_same_losses_in_float32(peak_rate, seeds):
     theirs = convergence.in_transformers(run, batches, "float32")["losses"]
     assert all(curve[-1] < curve[0] - 2 for curve in ours)
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
+
+
+def test_a_run_leaves_fp8_after_its_share_of_the_steps():
+    run = convergence.Run(steps.TINY, steps=10, batch=2, sequence=16, fp8=True, seeds=(0,))
+    batches = np.random.default_rng(0).integers(0, run.config.vocab_size, (1, run.steps, run.batch, run.sequence))
+    found = convergence.in_our_decoder(run, batches, "float32", **convergence.FP8_OPTIONS[convergence.FP8_FIRST])
+    is_rounded = np.abs(np.subtract(found["losses"], found["without_fp8"])) > 2e-6
+    assert is_rounded.tolist() == [[True] * 9 + [False]]
