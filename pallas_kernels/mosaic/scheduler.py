@@ -94,6 +94,8 @@ def run_persistent(
     def kernel(read: Any, overwritten: Any, counter: Ref, *outputs: Ref, own: Any, numbers: Ref, drawn: Ref) -> None:
         queue = TileQueue(counter, numbers, drawn, paired, interpreted)
         body(queue, read, overwritten, jax.tree.unflatten(out_tree, outputs), own)
+        if paired and not interpreted:
+            _leave_together()
 
     # One call fills the GPU, so a batch of them gains nothing from running together.
     @jax.custom_batching.sequential_vmap
@@ -129,16 +131,29 @@ def run_persistent(
     return start(read, overwrite)
 
 
-_DRAW = """{{
-.reg .b32 tile, here, there;
+_DRAW = """{
+.reg .b32 tile, here;
 atom.relaxed.gpu.global.add.u32 tile, [$0], 1;
 mad.lo.u32 here, $2, 4, $1;
 st.shared.u32 [here], tile;
-{}
-}}"""
-_TO_SECOND_BLOCK = """mapa.shared::cluster.u32 there, here, 1;
-st.shared::cluster.u32 [there], tile;
-fence.release.cluster;"""
+}"""
+# Thread 8b is the one that arrives at block b's barrier, and racecheck follows a store to another block only from it.
+_DRAW_FOR_PAIR = """{
+.reg .b32 thread, block, tile, here, there;
+.reg .pred draws, stores;
+mov.u32 thread, %tid.x;
+and.b32 thread, thread, 127;
+setp.eq.u32 draws, thread, 0;
+setp.eq.or.u32 stores, thread, 8, draws;
+shr.u32 block, thread, 3;
+mov.u32 tile, 0;
+@draws atom.relaxed.gpu.global.add.u32 tile, [$0], 1;
+shfl.sync.idx.b32 tile, tile, 0, 31, -1;
+mad.lo.u32 here, $2, 4, $1;
+@stores mapa.shared::cluster.u32 there, here, block;
+@stores st.shared::cluster.u32 [there], tile;
+@stores fence.release.cluster;
+}"""
 
 
 def _fetch_and_add(counter: Ref, numbers: Ref, slot: Index, *, paired: bool) -> None:
@@ -147,10 +162,18 @@ def _fetch_and_add(counter: Ref, numbers: Ref, slot: Index, *, paired: bool) -> 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), plgpu.Layout.WG_SPLAT))
     def draw(_: Any, counter: Any, numbers: Any, slot: Any) -> None:
         addresses = mgpu_utils.memref_ptr(counter), mgpu_utils.memref_ptr(numbers), slot.registers.item()
-        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
-            mgpu_utils.inline_ptx(_DRAW.format(_TO_SECOND_BLOCK * paired), *addresses, has_side_effects=True)
         if paired:
-            # Other threads than that one arrive at a cluster's barrier.
+            mgpu_utils.inline_ptx(_DRAW_FOR_PAIR, *addresses, has_side_effects=True)
+            # So that the result is right whichever threads arrive.
             mgpu.warpgroup_barrier()
+            return
+        with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+            mgpu_utils.inline_ptx(_DRAW, *addresses, has_side_effects=True)
 
     draw(counter, numbers, slot)
+
+
+@plgpu.inline_mgpu()
+def _leave_together(_: Any) -> None:
+    """CUDA asks for this of blocks that write each other's shared memory."""
+    mgpu_utils.inline_ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", has_side_effects=True)
