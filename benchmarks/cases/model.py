@@ -39,12 +39,13 @@ def _llama_1b(small: bool) -> list[Case]:
         return dataclasses.replace(case, contenders=ours, reference=training.first_loss(llama), tolerance=1e-3)
 
     # Full remat takes 3226 MiB, and attention's residuals 1056.
-    remat: dict[str, Any] = {"remat": _KEEP_ATTENTION, **_within(265, 3226 + 1056)}
+    keeping: dict[str, Any] = {"remat": _KEEP_ATTENTION, **_within(265, 3226 + 1056)}
+    remat = step_case("llama-1b-remat", f"{title}, remat that keeps attention", llama, *tokens, **keeping)
     return [
         dataclasses.replace(dense, contenders={**dense.contenders, **others}, reference=_in_float32(llama), **goals),
         dataclasses.replace(packed, reference=_in_float32(llama, packed=True), target_ms=220, target_scratch_mib=15600),
         _in_a_loop(dense, llama),
-        step_case("llama-1b-remat", f"{title}, remat that keeps attention", llama, *tokens, **remat),
+        dataclasses.replace(remat, reference=_in_float32(llama)),
         with_adamw("llama-1b-adamw", "AdamW", 1, **_within(238, 18355)),
         with_adamw("llama-1b-microbatches", "AdamW over four microbatches", 4, **_within(250, 11449)),
     ]
