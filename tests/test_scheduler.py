@@ -10,39 +10,48 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import pallas_kernels as pk
 from benchmarks import holder
 from pallas_kernels import device
 from pallas_kernels.mosaic import launch, scheduler
+from pallas_kernels.mosaic.ring import Ring
 from tests.support import kernels
 from tests.support.offline import compile_offline
 
-GROUPS, LANES = 3, 128
+GROUPS, LANES, STAGES = 3, 128, 4
 both_kinds = pytest.mark.parametrize("paired", [False, True], ids=["blocks", "pairs"])
 
 
 def takers(count, *, most, paired):
     """For each tile, block of its pair and warpgroup: how often it came, and to which worker. Also all turns taken."""
 
-    def body(queue, count, notes, _, __):
+    def body(queue, count, notes, _, ring):
         visits, workers, turns = notes
         worker, group = lax.axis_index("worker"), lax.axis_index("group")
         half = lax.axis_index(scheduler.PAIR) if paired else 0
 
-        def visit(_, tile, carry):
-            visits[tile, half, group] += 1
-            workers[tile, half, group] = jnp.full(LANES, worker)
-            return carry
-
         def take(draws):
-            taken, _ = queue.for_each(count[0], visit, (), draws=draws)
+            def visit(turn, tile, _):
+                if draws:
+                    plgpu.barrier_arrive(ring.claim(turn))
+                else:
+                    ring.wait(turn)
+                    ring.release(turn)
+                visits[tile, half, group] += 1
+                workers[tile, half, group] = jnp.full(LANES, worker)
+
+            taken, _ = queue.for_each(count[0], visit, None, draws=draws)
+            if draws:
+                ring.close(taken)
             turns[worker, half, group] = jnp.full(LANES, taken)
 
         lax.cond(group == 0, functools.partial(take, True), functools.partial(take, False))
 
     notes = (jnp.zeros((most, 1 + paired, GROUPS, LANES), jnp.int32),) * 3
-    options = {"name": "takers", "tiles": most, "flops": 0, "groups": GROUPS, "out_type": (), "scratch": ()}
+    options = {"name": "takers", "tiles": most, "flops": 0, "groups": GROUPS, "out_type": ()}
+    options["scratch"] = Ring.scratch(plgpu.SMEM((STAGES, LANES), jnp.int32), copies=1, readers=GROUPS - 1)
     visits, workers, turns = scheduler.run_persistent(body, count[None], notes, paired=paired, **options)[0]
     return visits, workers, turns.sum(0)
 
@@ -60,9 +69,10 @@ def beside(sms):
 
 @both_kinds
 def test_the_interpreter_visits_each_tile_once(mosaic, paired):
+    """With 80 tiles, each block goes round the scheduler's slots twice."""
     with mock.patch.object(device, "target_gpu", return_value=device.Gpu((9, 0), sm_count=2 + 2 * paired)):
-        run = jax.jit(functools.partial(each_once, most=8, paired=paired))
-        assert [count for count in (0, 1, 5) if not run(jnp.int32(count))] == []
+        run = jax.jit(functools.partial(each_once, most=80, paired=paired))
+        assert [count for count in (0, 1, 5, 80) if not run(jnp.int32(count))] == []
 
 
 def test_interpreting_is_noticed():

@@ -39,7 +39,11 @@ class TileQueue:
     def for_each[T](
         self, count: Index, visit: Callable[[Index, Index, T], T], carry: T, *, draws: bool
     ) -> tuple[Index, T]:
-        """Calls `visit(turn, tile, carry) -> carry` on this block's tiles below `count`. Also returns how many."""
+        """Calls `visit(turn, tile, carry) -> carry` on this block's tiles below `count`. Also returns how many.
+
+        Every tile must pass through a `Ring`. Nothing else keeps the drawing warpgroup from lapping the others, who
+        would then wait for ever.
+        """
 
         def tile_of(turn: Index) -> Index:
             slot = lax.rem(turn, _SLOTS)
