@@ -1,6 +1,7 @@
 """Draws the results: the headline ops over their floors, and whole steps beside the fastest peer."""
 
 import pathlib
+import textwrap
 from collections.abc import Mapping
 
 from matplotlib.figure import Figure
@@ -69,7 +70,9 @@ def draw_steps(records: Mapping[str, Record], path: pathlib.Path) -> None:
         axes.margins(x=0.7 if axes is times else 0.3)
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    titles = [f"{record['title']}\n{record['shape']}" for record in records.values()]
+    titles = [
+        f"{textwrap.fill(record['title'].replace('`', ''), 34)}\n{record['shape']}" for record in records.values()
+    ]
     times.set_yticks(range(len(records)), titles, parse_math=False)
     times.invert_yaxis()
     figure.suptitle(f"Forward and backward on one {_devices(records)}, beside the fastest peer", fontsize=11)

@@ -16,8 +16,8 @@ from benchmarks.model import steps
 GROUPS = {
     "Attention": "cudnn|attention",
     "Matmuls in cuBLAS": "nvjet|gemm|cublas|cutlass",
-    "MLP matmuls with the activation": "gated_",
-    "Other matmuls on our main loop": "^matmul|^weight_gradient",
+    "MLP matmuls with the activation": "gated_|experts_inner",
+    "Other matmuls on our main loop": "^(experts_)?(matmul|weight_gradient)",
     "Logits with the exponentials": "loss_",
     "Norms": "rms_norm",
     "RoPE": "rope",
