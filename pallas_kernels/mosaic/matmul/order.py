@@ -31,7 +31,7 @@ class Window(NamedTuple):
 class Groups(NamedTuple):
     """Runs of rows that each start a new tile, and are followed by zeros to its end. As arrays, or as references."""
 
-    starts: Any  # [groups + 1]; the last is where they all end
+    starts: Any  # [groups + 1]; the last is where they all end. `RowGroups` takes None if they fill all rows
     sizes: Any  # [groups]
     of_tile: Any  # [tiles]
 
@@ -72,7 +72,8 @@ class RowGroups(TileOrder):
     """Each group of rows meets its own right operand. Rows after the last group are not computed."""
 
     def __init__(self, window: Window, shape: TileShape, groups: Groups) -> None:
-        super().__init__(window._replace(rows=groups.starts[groups.sizes.shape[0]]), shape)
+        rows = window.rows if groups.starts is None else groups.starts[groups.sizes.shape[0]]
+        super().__init__(window._replace(rows=rows), shape)
         self._of_tile = groups.of_tile
 
     def place(self, index: Index) -> Place:

@@ -152,7 +152,9 @@ def _with_each_key(
     epilogue: Callable[..., None], chunk: QueryChunk, rows: jax.Array, stack: jax.Array, **options: Any
 ) -> tuple[Any, Any]:
     window = Window(columns=chunk.columns, column_offset=chunk.start)
-    return matmul(epilogue, rows, [stack], rhs_transposed=True, window=window, groups=chunk.groups, **options)
+    # With both the rows and the columns traced, the order of the tiles would spill.
+    groups = chunk.groups._replace(starts=None)
+    return matmul(epilogue, rows, [stack], rhs_transposed=True, window=window, groups=groups, **options)
 
 
 def _per_score(query: jax.Array, keys: jax.Array) -> jax.ShapeDtypeStruct:
