@@ -68,7 +68,7 @@ def with_our_probabilities(inputs, options):
 def assert_emulated(inputs, **options):
     cotangent = normal(7, inputs.labels.shape) if options.get("reduction") == "none" else jnp.float32(0.5)
     found, gradients = emulated(inputs, cotangent, **options)
-    if options.get("use_token_scaling"):
+    if on_gpu() and options.get("use_token_scaling"):
         _, gradients = emulated(inputs, cotangent, **with_our_probabilities(inputs, options))
     assert_close(ours(inputs, cotangent, **options), (found["loss"], gradients), inputs.x.dtype.type)
 
