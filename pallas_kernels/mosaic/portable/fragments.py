@@ -4,6 +4,7 @@
 """
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels import device
 from pallas_kernels.mosaic.tile import Ref, swizzled
 
 # Where, in the first square of 16 by 16 of the slot $1, the row lies that this thread points `ldmatrix` to. Two bits of
@@ -57,6 +59,27 @@ def as_left(sums: jax.Array, dtype: DTypeLike) -> jax.Array:
     return rounded(functools.partial(_round, operand))(sums)
 
 
+def unpaired[T](carry: T) -> T:
+    """A loop's carry with its sums, the matrices in it, as single floats. Only `paired` can make sense of those.
+
+    From Blackwell on, LLVM would carry each pair of sums as one 64-bit value, and ptxas then spills some.
+    """
+    return jax.tree.map(functools.partial(_regrouped, into_pairs=False), carry)
+
+
+def paired[T](carry: T) -> T:
+    return jax.tree.map(functools.partial(_regrouped, into_pairs=True), carry)
+
+
+def _regrouped(values: jax.Array, *, into_pairs: bool) -> jax.Array:
+    if values.ndim != 2 or device.target_gpu().capability < (10, 0):
+        return values
+    singles, pairs = plgpu.Layout.WG_STRIDED(values.shape, vec_size=1), plgpu.Layout.WGMMA
+    old, new = (singles, pairs) if into_pairs else (pairs, singles)
+    result = plgpu.ShapeDtypeStruct(values.shape, values.dtype, new)
+    return plgpu.inline_mgpu(arg_types=(old,), return_type=result)(functools.partial(_regroup, result))(values)
+
+
 def _load(is_left: bool, transposed: bool, operand: Any, _: Any, slot: Any) -> Any:
     band_bytes, strip_bytes = (2 * stride for stride in slot.type.get_strides_and_offset()[0][:2])
     word, pair = mgpu_utils.dtype_to_ir_type(jnp.int32), operand.layout.to_mgpu().registers_element_type
@@ -83,6 +106,16 @@ def _load(is_left: bool, transposed: bool, operand: Any, _: Any, slot: Any) -> A
 
 def _round(operand: Any, _: Any, sums: Any) -> Any:
     return _from_registers(operand, list(sums.astype(mgpu_utils.dtype_to_ir_type(operand.dtype)).registers.flat))
+
+
+def _regroup(result: Any, _: Any, values: Any) -> Any:
+    singles = [
+        mgpu_utils.vector_slice(register, slice(place, place + 1))
+        for register in values.registers.flat
+        for place in range(register.type.shape[0])
+    ]
+    length = result.layout.to_mgpu().registers_element_type(values.mlir_dtype).shape[0]
+    return _from_registers(result, list(map(mgpu_utils.vector_concat, itertools.batched(singles, length))))
 
 
 def _from_registers(operand: Any, registers: list[Any]) -> Any:

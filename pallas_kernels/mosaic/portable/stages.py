@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic.launch import launch_in_place
 from pallas_kernels.mosaic.portable import copies
+from pallas_kernels.mosaic.portable.fragments import paired, unpaired
 from pallas_kernels.mosaic.tile import Index, Ref
 
 
@@ -38,9 +39,9 @@ class Stages:
             # Past this wait, no warp still reads the last step's stage.
             copies.wait(self.count - 2)
             self._fetch(step + self.count - 1)
-            return compute(step, lax.rem(step, self.count), carry)
+            return unpaired(compute(step, lax.rem(step, self.count), paired(carry)))
 
-        carry = lax.fori_loop(0, self.steps, one_step, carry)
+        carry = paired(lax.fori_loop(0, self.steps, one_step, unpaired(carry)))
         if self.eager:
             copies.wait(0)
         return carry
