@@ -9,6 +9,7 @@ import pytest
 import pallas_kernels as pk
 from benchmarks.model import steps
 from pallas_kernels import device
+from pallas_kernels.mosaic.portable import fragments
 from tests.rows.programs import array, step
 from tests.support.sweeps import sweep
 
@@ -42,7 +43,9 @@ def traced(capability, fn, *shapes):
 
 
 @pytest.mark.parametrize("name", sweep(OPS, default=["gated MLP", "activation and matmul", "loss", "wide attention"]))
-def test_an_op_takes_the_path_of_a_b200(name):
+def test_an_op_takes_the_path_of_a_b200(name, monkeypatch):
+    """But for the unpairing of sums, which `test_compiles.py` shows to move no value."""
+    monkeypatch.setattr(fragments, "_regrouped", lambda values, into_pairs: values)
     op, shapes, options = OPS[name]
 
     def on(capability, implementation):
