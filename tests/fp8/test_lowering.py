@@ -26,17 +26,18 @@ def compiled(fn, *shapes, **options):
         return compile_offline(fn, *shapes, **options)
 
 
-def test_llama_3_8b_s_mlp_runs_nine_fp8_products_in_1600_mib():
+@pytest.mark.parametrize(("implementation", "in_cublas"), [(None, 0), ("portable", 9)])
+def test_llama_3_8b_s_mlp_runs_nine_fp8_products_in_1600_mib(implementation, in_cublas):
     shapes = (16384, 4096), (4096, 14336), (4096, 14336), (14336, 4096), (16384, 4096)
-    build = compiled(
-        forward_backward(functools.partial(pk.gated_mlp, fp8=True), range(4)), *(array(*shape) for shape in shapes)
-    )
+    op = functools.partial(pk.gated_mlp, fp8=True, implementation=implementation)
+    build = compiled(forward_backward(op, range(4)), *(array(*shape) for shape in shapes))
     build.assert_kernels_are_healthy()
     text = build.executable.as_text()
-    assert text.count(_FP8_PRODUCT) == 9
-    assert len(re.findall('"ALG_DOT_ANY_F8_ANY_F8_F32"', text)) == 9, "every sum is promoted"
+    assert text.count(_FP8_PRODUCT) == in_cublas
+    assert len(re.findall(r'"mosaic_gpu_v2".*/matmul/\w+"', text)) == 9 - in_cublas
+    assert len(re.findall('"ALG_DOT_ANY_F8_ANY_F8_F32"', text)) == in_cublas, "every sum is promoted"
     assert build.scratch_mib <= 1600
-    assert not re.search(r"bf16\[(4096,14336|14336,4096)\]\S* fusion\(", text), "cuBLASLt scales dW"
+    assert not re.search(r"bf16\[(4096,14336|14336,4096)\]\S* fusion\(", text), "the matmul scales dW"
 
 
 def test_llama_3_2_1b_s_step_fits_13500_mib_with_the_head_and_its_norms_quantise():

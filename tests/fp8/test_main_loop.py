@@ -1,4 +1,6 @@
-"""FP8 matmuls beside adapters: on the main loop, which by default takes only large ones, and with thin factors."""
+"""FP8 matmuls on the main loop, which by default takes only large ones, and with an adapter's thin factors."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,8 @@ from pallas_kernels.mosaic.epilogues.linear import Layers, project
 from pallas_kernels.mosaic.matmul.operands import SumScales
 from pallas_kernels.ops.fp8.matmuls import Fp8Kernel
 from pallas_kernels.ops.linear.contraction import Term
-from reference import lora
+from reference import lora, mlp
+from tests.fp8 import test_mlp
 from tests.fp8.support import errors, step
 from tests.linear.test_main_loop import BF16, F32, MAIN_LOOP, at_any_size  # noqa: F401
 from tests.support.accuracy import in_float64, normal, relative_error
@@ -20,6 +23,7 @@ from tests.support.sweeps import slow
 
 # Several ragged tiles each way on a GPU, and what an interpreter can afford.
 TOKENS, DEEP, WIDE = (1000, 1152, 1344) if on_gpu() else (24, 128, 192)
+MLP_SIZES = (1280, 640, 1152) if on_gpu() else (256, 128, 128)
 
 
 def small_integers(seed, *shape):
@@ -51,14 +55,45 @@ def test_a_sum_of_terms_with_an_adapter_a_bias_and_an_addend(depth, rank, dtype)
     np.testing.assert_array_equal(result, expected.astype(dtype))
 
 
-@pytest.mark.parametrize(("dtype", "adds"), [(F32, True), slow(F32, False), slow(BF16, False)])
-def test_a_sum_over_tokens(mosaic, dtype, adds):
-    (left, exact_left), (right, exact_right) = scaled(0, DEEP, 64), scaled(1, DEEP, WIDE)
-    start = small_integers(2, 64, WIDE)
-    result = jax.jit(lambda a, b, total: MAIN_LOOP.over_tokens(a, b, dtype, total))(
-        left, right, start if adds else None
-    )
-    np.testing.assert_array_equal(result, (exact_left.T @ exact_right + start * adds).astype(dtype))
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize("dtype", [F32, slow(BF16), slow(jnp.float16)])
+def test_a_sum_over_tokens(dtype):
+    (left, exact_left), (right, exact_right) = scaled(0, 640, 320 if on_gpu() else 64), scaled(1, 640, WIDE)
+    start = small_integers(2, exact_left.shape[1], WIDE).astype(dtype)
+
+    def alone_and_added(left, right, start):
+        return [MAIN_LOOP.over_tokens(left, right, dtype, total) for total in (None, start)]
+
+    alone, added = jax.jit(alone_and_added)(left, right, start)
+    np.testing.assert_array_equal(alone, (exact_left.T @ exact_right).astype(dtype))
+    assert relative_error(added, exact_left.T @ exact_right + start) <= jnp.finfo(dtype).eps
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("at_any_size")
+@pytest.mark.parametrize(
+    "op",
+    [
+        pk.gated_mlp,
+        functools.partial(pk.tiled_gated_mlp, num_shards=2),
+        pytest.param(functools.partial(pk.gated_mlp, save_product=False), marks=pytest.mark.gpu),
+    ],
+    ids=["plain", "tiled", "no product"],
+)
+def test_an_mlp_agrees_with_xla(op):
+    arrays = test_mlp.problem(*MLP_SIZES, BF16)
+    ours, xla = (test_mlp.run(op, *arrays, implementation=name) for name in ("mosaic", "xla"))
+    assert errors(ours, xla).max() < test_mlp.SAME_SUMS
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("at_any_size")
+def test_an_mlp_in_float16_is_as_near_the_truth_as_xla_s():
+    """Here the main loop rounds gate and up, which XLA leaves in float32."""
+    arrays = test_mlp.problem(*MLP_SIZES, jnp.float16)
+    exact = in_float64(step(mlp.gated_mlp), *arrays)
+    ours, xla = (errors(test_mlp.run(pk.gated_mlp, *arrays, implementation=name), exact) for name in ("mosaic", "xla"))
+    np.testing.assert_array_less(ours, 1.02 * xla)
 
 
 @pytest.mark.gpu
@@ -90,7 +125,7 @@ def test_an_adapter_reads_a_matrix_in_8_bits(mosaic, length, rank):
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("at_any_size")
 def test_an_adapted_mlp_and_all_its_gradients():
-    tokens, hidden, inner = (1024, 640, 1152) if on_gpu() else (128, 128, 128)
+    tokens, hidden, inner = MLP_SIZES
     sizes, weights = {"gate": (hidden, inner), "up": (hidden, inner), "down": (inner, hidden)}, {}
     for seed, (name, (depth, width)) in enumerate(sizes.items()):
         weights[f"{name}_kernel"] = normal(seed, (depth, width), BF16, scale=depth**-0.5)

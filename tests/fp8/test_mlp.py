@@ -19,8 +19,8 @@ from tests.support.sweeps import slow, sweep
 
 # Between the products, another last bit now and then decides a rounding to 8 bits the other way. A GPU's sums differ
 # from the emulation's in more than the last bit. FP8 itself is off by 6e-2.
-_SAME_SUMS = 5e-3
-_EMULATED = 3e-2 if on_gpu() else _SAME_SUMS
+SAME_SUMS = 5e-3
+_EMULATED = 3e-2 if on_gpu() else SAME_SUMS
 
 
 def problem(tokens=8, hidden=128, intermediate=136, dtype=jnp.float32):
@@ -63,7 +63,7 @@ def test_the_kernels_agree_with_xla(mosaic, op, dtype, sizes):
         return op(*arrays[:4], gate_bias=arrays[4], up_bias=arrays[5], **options)
 
     kernels, xla = (run(biased, *arrays, *biases, dy, implementation=name) for name in (mosaic, "xla"))
-    assert errors(kernels, xla).max() < _SAME_SUMS
+    assert errors(kernels, xla).max() < SAME_SUMS
 
 
 @pytest.mark.parametrize("count", [slow(1), slow(5), pytest.param(2001, marks=pytest.mark.gpu)])

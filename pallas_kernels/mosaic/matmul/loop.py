@@ -35,6 +35,8 @@ COPIER = 2  # the warpgroup that copies
 _STAGES = 4  # slots in the ring, which fill shared memory
 # Steps that the first warpgroup runs ahead of the second, so that each has the tensor cores in the other's epilogue.
 _LEAD = 3
+# Promoted sums leave gaps that only the other warpgroup can fill, so a longer lead costs more than it hides.
+_PROMOTED_LEAD = 1
 
 
 def scratch(form: OperandFormat, scales: SumScales | None, stores: jnp.dtype) -> tuple[Ring, Any, Any]:
@@ -147,8 +149,8 @@ class MainLoop:
                 ring.wait(position + step)
                 slot = self._slot(position + step, self._true_dtype)
                 form.multiply(accumulators, slot.lhs.at[group], slot.rhs)
-                if self._has_lead:
-                    pl.when((group == 0) & (step == _LEAD - 1))(lambda: plgpu.barrier_arrive(self.ahead))
+                if not self.scales:
+                    self._let_the_second_start(group, step, _LEAD)
                 plgpu.wgmma_wait(len(accumulators))
                 pl.when(step > 0)(lambda: ring.release(position + step - 1))
 
@@ -166,7 +168,9 @@ class MainLoop:
         def add_step(step: Index, halves: list[jax.Array]) -> list[jax.Array]:
             ring.wait(position + step)
             slot = self._slot(position + step, form.dtype)
-            first = halves[0] + form.half_product(0, slot.lhs.at[group], slot.rhs)
+            first = form.half_product(0, slot.lhs.at[group], slot.rhs)
+            self._let_the_second_start(group, step, _PROMOTED_LEAD)
+            first += halves[0]
             second = form.half_product(1, slot.lhs.at[group], slot.rhs)
             ring.release(position + step)
             return [first, halves[1] + second]
@@ -178,10 +182,14 @@ class MainLoop:
             halves[half] *= lax.broadcast_in_dim(rows, shape, (0,))
         return [jnp.concatenate(halves, axis=1)]
 
+    def _let_the_second_start(self, group: Index, step: Index, lead: int) -> None:
+        if self._has_lead:
+            pl.when((group == 0) & (step == lead - 1))(lambda: plgpu.barrier_arrive(self.ahead))
+
     @property
     def _has_lead(self) -> bool:
-        """In a short tile the leader could lap the `ahead` barrier. Promoted sums are 3% faster without a lead."""
-        return isinstance(self.steps, int) and self.steps > _STAGES and not self.scales
+        """In a short tile the leader could lap the `ahead` barrier."""
+        return isinstance(self.steps, int) and self.steps > _STAGES
 
     @property
     def _true_dtype(self) -> jnp.dtype:

@@ -46,17 +46,16 @@ def multiply(tokens: Scaled, kernel: Scaled, bias: jax.Array | None = None) -> S
     return Scaled(tokens.dtype, result, tokens.rows, kernel.rows, bias)
 
 
-def contract_tokens(implementation: Implementation, left: Scaled, right: Scaled, dtype: DTypeLike) -> jax.Array:
-    """`left.T @ right`.
+def tokens_last(implementation: Implementation, left: Scaled, right: Scaled) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The two operands of `left.T @ right`, and its scale.
 
     The tokens' scales lie along the sum, so both go into the narrower matrix, as shares of the loudest token's. The
-    wider one only has its bytes transposed. cuBLASLt applies the one scale that is left.
+    wider one only has its bytes transposed.
     """
     scale, shares = _as_shares(left.rows * right.rows)
     of_left, of_right = (shares, None) if left.values.shape[1] < right.values.shape[1] else (None, shares)
     turned = functools.partial(quantize.transposed, implementation)
-    result = unscaled(turned(left.values, of_left), turned(right.values, of_right), dtype)
-    return (result * scale.astype(result.dtype)).astype(dtype)
+    return turned(left.values, of_left), turned(right.values, of_right), scale
 
 
 def _as_shares(scales: jax.Array) -> tuple[jax.Array, jax.Array]:

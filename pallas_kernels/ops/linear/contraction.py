@@ -53,8 +53,8 @@ class Contraction(NamedTuple):
         if isinstance(lhs, Scaled):
             in_fp8 = [term for term in terms if isinstance(term.lhs, Scaled)]
             adapters = [term for term in terms if not isinstance(term.lhs, Scaled)]
-            # The main loop is a tenth slower than cuBLASLt in FP8, but spares the passes that would add an adapter.
-            if adapters and dtype == lhs.dtype and self._fp8_takes_main_loop(in_fp8):
+            depths, width = [term.lhs.values.shape[1] for term in in_fp8], len(in_fp8[0].fp8_kernel.values)
+            if dtype == lhs.dtype and self._fp8_takes_main_loop(dtype, len(lhs.values), width, depths):
                 return _scaled_sum(in_fp8, adapters, bias, addend)
         elif lhs.ndim == 2:
             width, depth = rhs.shape[-2 if transposed else -1], sum(term.lhs.shape[1] for term in terms)
@@ -71,10 +71,10 @@ class Contraction(NamedTuple):
     def over_tokens(self, left: Any, right: Any, dtype: DTypeLike, total: jax.Array | None = None) -> jax.Array:
         """`left.T @ right`, rounded once from its float32 sum to `dtype`, and then added to any `total`."""
         if isinstance(left, Scaled):
-            result = fp8.contract_tokens(self.implementation, left, right, dtype)
-        elif self._takes_main_loop(left, right.shape[1], (left.shape[1], right.shape[1], len(left))):
+            return self._fp8_over_tokens(left, right, dtype, total)
+        if self._takes_main_loop(left, right.shape[1], (left.shape[1], right.shape[1], len(left))):
             return kernels.contract_tokens(left, right, dtype, total, self.groups, self._is_portable)
-        elif self.groups:
+        if self.groups:
             result = grouped.contract_tokens(self.groups, left, right).astype(dtype)
         else:
             result = _dot(left, 0, right, 0, dtype if dtype == left.dtype else jnp.float32).astype(dtype)
@@ -108,19 +108,27 @@ class Contraction(NamedTuple):
         extra = [_as_depth(terms, transposed, x.dtype) for terms in others]
         return Layers(x, matrices, biases, transposed, extra, self.groups, self._is_portable)
 
+    def _fp8_over_tokens(self, left: Scaled, right: Scaled, dtype: DTypeLike, total: jax.Array | None) -> jax.Array:
+        lhs, rhs, scale = fp8.tokens_last(self.implementation, left, right)
+        # In FP8 nothing hides an epilogue, and one that adds to a total would lose 8% to cuBLASLt.
+        if total is None and self._fp8_takes_main_loop(left.dtype, len(lhs), len(rhs), [lhs.shape[1]]):
+            scales = SumScales(left.dtype, jnp.broadcast_to(scale, len(lhs)), jnp.ones(len(rhs), scale.dtype))
+            return kernels.project(Layers(lhs, [rhs], [None], transposed=True, scales=scales), dtype)
+        result = fp8.unscaled(lhs, rhs, dtype)
+        result = (result * scale.astype(result.dtype)).astype(dtype)
+        return result if total is None else total + result
+
     def _reads_fp8(self, wide: Scaled, factor: jax.Array) -> bool:
         """Whether a kernel spares the pass that would widen it."""
         return (
             self._has_wgmma and wide.exact is None and wide.dtype == factor.dtype and thin.serves(wide.values, factor)
         )
 
-    def _fp8_takes_main_loop(self, terms: Sequence[Term]) -> bool:
-        rows, width = len(terms[0].lhs.values), len(terms[0].fp8_kernel.values)
-        depths = [term.lhs.values.shape[1] for term in terms]
+    def _fp8_takes_main_loop(self, dtype: jnp.dtype, rows: int, width: int, depths: Sequence[int]) -> bool:
         if not self._has_wgmma or rows % kernels.TOKEN_MULTIPLE or any(depth % (2 * DEPTH) for depth in depths):
             return False
-        is_served = not kernels.obstacle(terms[0].lhs.dtype, rows, (width, *depths))
-        return is_served and kernels.is_as_fast_as_cublas(rows, width, sum(depths))
+        is_served = not kernels.obstacle(dtype, rows, (width, *depths))
+        return is_served and kernels.is_as_fast_as_cublas(rows, width, max(depths))
 
     @property
     def _has_wgmma(self) -> bool:
@@ -144,10 +152,11 @@ class Contraction(NamedTuple):
 
 def _scaled_sum(in_fp8: Sequence[Term], adapters: Sequence[Term], bias: Any, addend: Any) -> jax.Array:
     """Each FP8 term has scales of its own, and so a kernel, which adds the one before. The last takes the rest."""
-    dtype = in_fp8[0].lhs.dtype
-    features = jnp.concatenate([term.lhs for term in adapters], axis=1)
-    factors = jnp.concatenate([term.rhs if term.transposed else term.rhs.T for term in adapters], axis=1)
-    extra = [_as_depth([Term(features, factors, transposed=True)], True, dtype)]
+    dtype, extra = in_fp8[0].lhs.dtype, []
+    if adapters:
+        features = jnp.concatenate([term.lhs for term in adapters], axis=1)
+        factors = jnp.concatenate([term.rhs if term.transposed else term.rhs.T for term in adapters], axis=1)
+        extra = [_as_depth([Term(features, factors, transposed=True)], True, dtype)]
     is_streamed = addend is not None and addend.dtype == dtype
     y: Any = addend if is_streamed else None
     for index, term in enumerate(in_fp8, 1):
