@@ -38,6 +38,8 @@ def cases(small: bool) -> list[Case]:
         held("delta-rule", "linear_attention/rule", "Gated delta rule", **goal),
         held("convolution", "linear_attention/convolution", "Causal convolution"),
         held("norm", "rows/rms-4096", "RMSNorm", "plain XLA"),
-        held("fp8", "fp8/swiglu", "Gated MLP in FP8"),
+        held("fp8", "fp8/swiglu", "Gated MLP in FP8", **goal),
+        held("loss-fp8", "fp8/loss", "Fused loss in FP8"),
         held("llama-1b", "model/llama-1b", "Llama 3.2 1B's step", "plain JAX"),
+        held("llama-1b-fp8", "fp8/llama-1b", "The same step in FP8"),
     ]
