@@ -10,10 +10,12 @@ import pytest
 import pallas_kernels as pk
 from benchmarks.case import forward_backward
 from benchmarks.model import steps
+from benchmarks.offline import shaped
 from pallas_kernels.ops.fp8 import normed
 from pallas_kernels.ops.norm import NormOptions
 from tests.fp8.support import MATRICES, step
 from tests.rows.programs import array
+from tests.sharding.meshes import make_mesh, on_both_axis_types
 from tests.support.offline import absent_gpus, compile_offline
 
 pytestmark = [pytest.mark.cpu, pytest.mark.lowering, pytest.mark.exhaustive]
@@ -97,3 +99,15 @@ def assert_widened_after_rounding(build, tokens, depth, width):
     text = build(product, *(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)).executable.as_text()
     assert _FP8_PRODUCT not in text
     assert len(re.findall(r"= f8e4m3fn\S* convert\(", text)) == 5
+
+
+@on_both_axis_types
+def test_a_split_mlp_keeps_the_main_loop_and_splits_its_gradients_as_its_arrays(kind):
+    mesh = make_mesh(kind, (2, 2), devices=absent_gpus(4))
+    x, kernel = shaped(mesh, (32768, 4096), "bfloat16", "data"), shaped(mesh, (4096, 16384), "bfloat16", None, "model")
+    arrays = x, kernel, kernel, shaped(mesh, (16384, 4096), "bfloat16", "model")
+    build = compile_offline(step(functools.partial(pk.gated_mlp, fp8=True, implementation="mosaic")), *arrays, x)
+    build.assert_kernels_are_healthy()
+    assert _FP8_PRODUCT not in build.executable.as_text()
+    for found, wanted in zip(build.executable.output_shardings[1], arrays, strict=True):
+        assert found.is_equivalent_to(wanted.sharding, 2)
