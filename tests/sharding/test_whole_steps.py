@@ -43,6 +43,14 @@ def test_tensor_parallelism_sends_megatrons_bytes():
     assert {each.kind for each in large(timeline)} == {"all-gather", "reduce-scatter"}
 
 
+def test_in_fp8_the_mlps_gathers_have_compute_beside_them():
+    timeline = plan_step(with_layers(LLAMA, 6), {"fsdp": 8}, 8, LENGTH, fp8=True).timeline
+    gathers = [each for each in large(timeline) if each.kind == "all-gather" and LLAMA.intermediate_size in each.shape]
+    assert len(gathers) >= 3 * 6
+    assert min(each.hidden for each in gathers) >= 0.5
+    assert timeline.overlapped >= 0.9
+
+
 @pytest.mark.parametrize("remat", [False, True])
 def test_fsdps_collectives_have_compute_beside_them(remat):
     timeline = plan_step(with_layers(LLAMA, 6), {"fsdp": 8}, 8, LENGTH, remat=remat).timeline

@@ -28,19 +28,14 @@ def operand(strategy: MlpStrategy, tokens: jax.Array) -> Any:
     return quantize.by_rows(strategy.implementation, tokens) if strategy.fp8 else tokens
 
 
-def forward(
-    strategy: MlpStrategy, x: Matrix, weights: MlpWeights, residual: jax.Array | None = None, *, save: bool = False
-) -> list[jax.Array]:
-    """[y], or with `save` [y, gate, up]. Where h is saved, it follows gate, or in FP8 its own two derivatives."""
-    h, *saved = gated_product(strategy, x, weights, save)
-    (y,) = matmuls.forward(strategy.contraction, h, [weights.down], residual)
-    return [dense(y), *saved, *([h] if save and strategy.saves_product else [])]
+def output(strategy: MlpStrategy, h: Matrix, down: Weight, residual: jax.Array | None = None) -> jax.Array:
+    return dense(matmuls.forward(strategy.contraction, h, [down], residual)[0])
 
 
 def inner_from_saved(
     strategy: MlpStrategy, saved: Sequence[Any], dy: Any, down: Weight, *, with_product: bool
 ) -> Sequence[Any]:
-    """dgate and dup, over the two arrays that `forward` saved. Then h, which may be None unless `with_product`."""
+    """dgate and dup, over the two arrays that were saved. Then h, which may be None unless `with_product`."""
     (gate, other, *_), activation, implementation = saved, strategy.activation, strategy.implementation
     if strategy.fused:
         dh, from_product = matmuls.for_epilogue(strategy.contraction, dy, [down.T]), strategy.saves_product
@@ -86,6 +81,7 @@ def product(strategy: MlpStrategy, gate: Any, up: Any, *, save: bool = False) ->
 
 
 def gated_product(strategy: MlpStrategy, x: Any, weights: MlpWeights, save: bool) -> list[jax.Array]:
+    """[h], or with `save` [h, gate, up]. Where h is saved too, only gate follows it, or in FP8 its two derivatives."""
     if not strategy.fused:
         return product(strategy, *matmuls.forward(strategy.contraction, x, weights[:2]), save=save)
     saved: kernels.Saved = "gate" if strategy.saves_product else "gate and up"

@@ -16,6 +16,7 @@ from pallas_kernels.mosaic.launch import run_once
 from pallas_kernels.ops.fp8 import normed
 from pallas_kernels.ops.fp8.normed import NormInput
 from pallas_kernels.ops.linear import matmuls
+from pallas_kernels.ops.linear.contraction import Matrix
 from pallas_kernels.ops.linear.op import as_matrix
 from pallas_kernels.ops.linear.weight import KernelLayout, Weight, checked_features, in_turn, run_with_weights
 from pallas_kernels.ops.mlp import block
@@ -121,13 +122,25 @@ def _gated_mlp(
     strategy: MlpStrategy, x: jax.Array, weights: MlpWeights, residual: jax.Array | None, source: NormInput | None
 ) -> jax.Array:
     weights, operand = in_turn(weights, normed.quantized(source, x.dtype) or block.operand(strategy, x))
-    return block.forward(strategy, operand, block.rounded(strategy, weights, x.dtype), residual)[0]
+    return _output_and_saved(strategy, operand, weights, residual, save=False)[0]
+
+
+def _output_and_saved(
+    strategy: MlpStrategy, x: Matrix, weights: MlpWeights, residual: jax.Array | None, *, save: bool
+) -> list[Any]:
+    rounded = block.rounded(strategy, weights, x.dtype)
+    (h, *saved), down = block.gated_product(strategy, x, rounded, save), rounded.down
+    if strategy.fp8 and jax.sharding.get_abstract_mesh().size > 1:
+        # Otherwise XLA rounds all three kernels first, and waits for the last one's gather with nothing beside it.
+        down, h = lax.optimization_barrier((weights.down, h))
+        down = down.rounded(x.dtype, strategy.implementation)
+    return [block.output(strategy, h, down, residual), *saved, *([h] if save and strategy.saves_product else [])]
 
 
 def _forward(strategy: MlpStrategy, *primals: Any) -> tuple[jax.Array, Any]:
     x, weights, residual, source = custom_vjp_primal_tree_values(primals)
     held, x = in_turn(weights, normed.quantized(source, x.dtype) or block.operand(strategy, x))
-    y, *saved = block.forward(strategy, x, block.rounded(strategy, held, x.dtype), residual, save=True)
+    y, *saved = _output_and_saved(strategy, x, held, residual, save=True)
     if strategy.fp8 and not (weights.gate.lora or weights.up.lora):
         x = dataclasses.replace(x, exact=None)
     y, saved = named(MLP, (y, run_once(saved)))

@@ -90,7 +90,8 @@ def _tiled_gated_mlp(strategy: MlpStrategy, size: int, x: jax.Array, weights: Ml
     weights = block.rounded(strategy, weights, x.dtype)
 
     def step(tile: jax.Array, _: None) -> tuple[jax.Array, None]:
-        return block.forward(strategy, block.operand(strategy, strategy.pad(tile)), weights)[0][: len(tile)], None
+        (h,) = block.gated_product(strategy, block.operand(strategy, strategy.pad(tile)), weights, save=False)
+        return block.output(strategy, h, weights.down)[: len(tile)], None
 
     return loop.over_tiles(step, x, None, size)[0]
 
