@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from torch.utils import dlpack
 
 from interop.bridge import lifetime
 
@@ -167,7 +166,7 @@ class _Offer:
                 self.ready.synchronize()
             else:
                 self.ready.wait(_external_stream(stream, self.tensor.device))
-        return dlpack.to_dlpack(self.tensor)
+        return lifetime.capsule_for_jax(self.tensor)
 
 
 _external_stream = functools.cache(torch.cuda.ExternalStream)

@@ -7,6 +7,7 @@ bridged call frees it or, failing that, a thread does once the borrower has caug
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import queue
 import threading
@@ -18,6 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.utils import dlpack
 
 # Working in batches keeps the thread from competing with the caller for the interpreter.
 _SECONDS_BETWEEN_SWEEPS = 0.02
@@ -26,6 +28,7 @@ _SECONDS_BETWEEN_SWEEPS = 0.02
 # any thread, so they may touch only containers that take no lock.
 _retired: dict[object, tuple[object, frozenset[Any]]] = {}
 _wake_ups: queue.SimpleQueue[bool] = queue.SimpleQueue()
+_exported: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def lend_to_torch(array: jax.Array, tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
@@ -38,6 +41,22 @@ def lend_to_jax(owner: object, array: jax.Array, device: jax.Device) -> None:
     """Holds `owner` until `array` is gone and JAX has run what was queued by then."""
     _start_thread()
     weakref.finalize(array, _retire, owner, device).atexit = False
+
+
+def capsule_for_jax(tensor: torch.Tensor) -> Any:
+    """A DLPack capsule that JAX may let go of from any thread, even while Python shuts down."""
+    _exported[id(tensor)] = tensor
+    return dlpack.to_dlpack(tensor)
+
+
+@atexit.register
+def _keep_exported_tensors() -> None:
+    """Whichever thread frees a tensor takes the GIL, and during shutdown that aborts the process. So none is freed."""
+    for reference in _exported.valuerefs():
+        if (tensor := reference()) is not None:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dlpack.to_dlpack(tensor)))
+    if _exported:
+        time.sleep(_SECONDS_BETWEEN_SWEEPS)  # for a thread that is already waiting for the GIL
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The rules for freeing borrowed memory, with stand-ins for CUDA streams. test_gpu.py has the real races."""
 
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -82,3 +84,36 @@ def test_a_block_lent_to_jax_goes_with_its_array():
     assert not freed.wait(0.1)
     del array
     assert freed.wait(30)
+
+
+# JAX's work ends while the last exit handler has the GIL, so a thread that wants it gets it only during shutdown.
+_EXITS_WHILE_JAX_WORKS = """
+import atexit, sys, time
+
+@atexit.register
+def hold_the_gil():
+    sys.setswitchinterval(100)
+    end = time.perf_counter() + 3 * seconds + 0.5
+    while time.perf_counter() < end:
+        pass
+
+import jax, torch, interop
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.5)
+
+work = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, y: jax.numpy.tanh(y @ x), x))
+ones, slow_exit = jax.numpy.ones((512, 512)), SlowExit()
+work(ones).block_until_ready()
+start = time.perf_counter()
+work(ones).block_until_ready()
+seconds = time.perf_counter() - start
+result = work(interop.to_jax(torch.ones(512, 512)))
+"""
+
+
+@pytest.mark.exhaustive
+def test_jax_may_let_go_of_a_tensor_while_python_shuts_down():
+    run = subprocess.run([sys.executable, "-c", _EXITS_WHILE_JAX_WORKS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
