@@ -55,9 +55,19 @@ def test_a_sum_of_terms_with_an_adapter_a_bias_and_an_addend(depth, rank, dtype)
     np.testing.assert_array_equal(result, expected.astype(dtype))
 
 
+@pytest.mark.parametrize(("dtype", "adds"), [(F32, True), slow(F32, False), slow(BF16, False)])
+def test_a_sum_over_tokens(mosaic, dtype, adds):
+    (left, exact_left), (right, exact_right) = scaled(0, DEEP, 64), scaled(1, DEEP, WIDE)
+    start = small_integers(2, 64, WIDE)
+    result = jax.jit(lambda a, b, total: MAIN_LOOP.over_tokens(a, b, dtype, total))(
+        left, right, start if adds else None
+    )
+    np.testing.assert_array_equal(result, (exact_left.T @ exact_right + start * adds).astype(dtype))
+
+
 @pytest.mark.usefixtures("at_any_size")
 @pytest.mark.parametrize("dtype", [F32, slow(BF16), slow(jnp.float16)])
-def test_a_sum_over_tokens(dtype):
+def test_a_sum_over_tokens_on_the_main_loop(dtype):
     (left, exact_left), (right, exact_right) = scaled(0, 640, 320 if on_gpu() else 64), scaled(1, 640, WIDE)
     start = small_integers(2, exact_left.shape[1], WIDE).astype(dtype)
 
