@@ -132,7 +132,7 @@ def _output_and_saved(
     (h, *saved), down = block.gated_product(strategy, x, rounded, save), rounded.down
     if strategy.fp8 and jax.sharding.get_abstract_mesh().size > 1:
         # Otherwise XLA rounds all three kernels first, and waits for the last one's gather with nothing beside it.
-        down, h = lax.optimization_barrier((weights.down, h))
+        (down,), h = in_turn((weights.down,), h, always=True)
         down = down.rounded(x.dtype, strategy.implementation)
     return [block.output(strategy, h, down, residual), *saved, *([h] if save and strategy.saves_product else [])]
 
